@@ -1,0 +1,95 @@
+/* A model loaded on a device, and the sequences that run on it. One thread at a time uses an
+ * engine. To generate text, use scheduler.h, which is built on this. */
+#ifndef RORQUAL_ENGINE_ENGINE_H
+#define RORQUAL_ENGINE_ENGINE_H
+
+#include "backend/backend.h"
+#include "model/model.h"
+
+enum { ENGINE_MAX_SEQUENCES = DECODE_ROWS, ENGINE_MAX_PREFILL_ROWS = 16384 };
+
+/* Zero chooses, in every field. */
+typedef struct {
+    const char *backend; /* as backend_open() takes it */
+    int n_threads;
+    bool exact;
+    int context_tokens;    /* of one sequence; by default the largest that fits */
+    uint64_t memory_bytes; /* the whole budget; by default what the device has free */
+    int n_sequences;       /* at once; by default 1 */
+    int prefill_rows;      /* the longest prefill step */
+    bool all_logits;       /* engine_append() will be asked for the logits of many rows */
+    progress loading;
+} engine_options;
+
+/* Everything is counted before anything is allocated. */
+typedef struct {
+    const char *backend;
+    device_info device;
+    backend_limits limits; /* max_tokens is the context */
+    uint64_t budget_bytes;
+    uint64_t weight_bytes, scratch_bytes, load_bytes;
+    uint64_t ring_bytes;     /* of all sequences */
+    uint64_t page_bytes;     /* of all pages, which are committed as they fill */
+    uint64_t snapshot_bytes; /* what the prefix cache may hold, always in the host's memory */
+    uint64_t host_bytes;     /* the program, its vocabulary and its buffers */
+    uint64_t total_bytes;    /* the peak that counts against the budget */
+} memory_plan;
+
+typedef struct engine engine;
+typedef struct sequence sequence;
+
+/* Loads nothing. If the model does not fit, this fails with ERR_MEMORY and leaves the smallest
+ * plan in `out`. */
+bool engine_plan_memory(const model *m, const engine_options *options, memory_plan *out,
+                        error *err);
+
+/* The model must outlive the engine. */
+bool engine_open(const model *m, const engine_options *options, engine **out, error *err);
+void engine_close(engine *e); /* takes NULL; ends its sequences */
+
+const model *engine_model(const engine *e);
+const memory_plan *engine_memory(const engine *e);
+int engine_context_tokens(const engine *e);
+
+/* An empty sequence, or NULL if all n_sequences are in use. */
+sequence *sequence_open(engine *e);
+void sequence_close(sequence *s); /* takes NULL */
+int sequence_length(const sequence *s);
+
+/* Forgets the tokens from `length` on. Fails, changing nothing, if that is neither 0 nor within
+ * DECODE_ROWS of the longest that the sequence has been. */
+bool sequence_roll_back(sequence *s, int length, error *err);
+
+typedef struct {
+    const int32_t *tokens;
+    int n_tokens;
+    int n_decoded; /* feed this many of the last tokens one at a time, in decode steps */
+    int n_logits;  /* how many of the last tokens need logits */
+    /* Gets each of those rows, in order; `logits` lasts for the call. Returning false cancels. */
+    bool (*on_logits)(void *context, int position, const float *logits);
+    void *context;
+    progress report; /* in tokens, after each step */
+} append_request;
+
+/* Runs the tokens in as many steps as they need. A token outside the vocabulary or a full context
+ * is refused before the first. After a later failure the finished steps are kept. */
+bool engine_append(sequence *s, const append_request *request, error *err);
+
+typedef struct {
+    sequence *sequence;
+    const int32_t *tokens;
+    int n_tokens;
+    int n_outputs; /* how many of the last tokens need logits */
+} feed;
+
+/* One step, as backend.h defines it: a prefill step has one feed of up to limits.n_rows tokens; a
+ * decode step has DECODE_ROWS tokens at most, in feeds of different sequences. Outputs are
+ * numbered across the feeds, and last until the next step. On failure no sequence has grown. */
+bool engine_step(engine *e, bool prefill, const feed *feeds, int n_feeds, error *err);
+
+/* Both fail if a logit of that output is not finite. The first copies no logits from the device.
+ * `out` of the second has room for the model's n_vocab. */
+bool engine_best_token(const engine *e, int output, int32_t *out, error *err);
+bool engine_logits(engine *e, int output, float *out, error *err);
+
+#endif

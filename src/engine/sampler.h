@@ -1,0 +1,62 @@
+/* Picks tokens from logits. In order: biases, penalties, the mask, temperature, top-k, top-p,
+ * min-p, the draw. The n-th draw depends only on the seed and on n, so neither batching nor
+ * drafting can change a reply. */
+#ifndef RORQUAL_ENGINE_SAMPLER_H
+#define RORQUAL_ENGINE_SAMPLER_H
+
+#include "base/error.h"
+
+#include <stdint.h>
+
+enum { SAMPLER_MAX_BIASES = 1024, SAMPLER_MAX_TOP_LOGPROBS = 20 };
+
+typedef struct {
+    int32_t token;
+    float bias; /* added to its logit; -100 to 100, or -INFINITY to ban it */
+} token_bias;
+
+/* Zero turns each field off, so all zeros is greedy. Penalties count the reply's tokens only. */
+typedef struct {
+    float temperature; /* 0 to 100 */
+    int top_k;
+    float top_p; /* 0 to 1; 1 is off too */
+    float min_p; /* 0 to 1 */
+    uint64_t seed;
+    float presence_penalty;   /* -2 to 2: subtracted from a token that has appeared */
+    float frequency_penalty;  /* -2 to 2: subtracted for each time that it has */
+    float repetition_penalty; /* 0 to 10: divides its logit if positive, else multiplies it */
+    const token_bias *biases;
+    int n_biases;
+    bool logprobs;
+    int n_top_logprobs;
+} sampler_options;
+
+typedef struct {
+    int32_t token;
+    float logprob;
+} token_logprob;
+
+/* Log-probabilities are the model's own, before all of the options. They are set only if asked. */
+typedef struct {
+    int32_t token;
+    float logprob;
+    int n_top;
+    token_logprob top[SAMPLER_MAX_TOP_LOGPROBS]; /* likeliest first */
+} sampled_token;
+
+/* Token t is allowed if bit t % 32 of word t / 32 is set. NULL allows all. */
+typedef const uint32_t *token_mask;
+
+typedef struct sampler sampler;
+
+/* Copies the options. One that is out of range is ERR_INPUT, by name. */
+bool sampler_open(const sampler_options *options, int n_vocab, sampler **out, error *err);
+void sampler_close(sampler *s); /* takes NULL */
+
+/* Whether, with no mask, the pick is always the largest logit and nothing else is reported. */
+bool sampler_is_greedy(const sampler *s);
+
+/* The logits are finite or -INFINITY, and are overwritten. Fails if no token is allowed. */
+bool sampler_pick(sampler *s, float *logits, token_mask allowed, sampled_token *out, error *err);
+
+#endif

@@ -1,0 +1,115 @@
+/* Generates replies for many requests at once. All running requests share each decode step, and
+ * prompts are prefilled between those steps, from the longest prefix that the cache holds. A
+ * caller always passes the whole prompt and never manages state.
+ *
+ * The scheduler has no thread of its own: steps and hooks run on the one that calls
+ * scheduler_step(), scheduler_run() or scheduler_generate(). */
+#ifndef RORQUAL_ENGINE_SCHEDULER_H
+#define RORQUAL_ENGINE_SCHEDULER_H
+
+#include "engine/engine.h"
+#include "engine/sampler.h"
+
+enum { SCHEDULER_DEFAULT_MAX_WAITING = 256, SCHEDULER_DEFAULT_DISK_MB = 16384 };
+
+/* Zero chooses, in every field. */
+typedef struct {
+    int max_waiting;      /* requests that wait for a sequence */
+    const char *disk_dir; /* keep the prefix cache here too; made if absent */
+    uint64_t disk_bytes;
+    /* Told in one line why the disk cache missed or could not write. Any thread. */
+    void (*warn)(void *context, const char *message);
+    void *warn_context;
+} scheduler_options;
+
+typedef enum {
+    FINISH_STOPPED,    /* on_token() returned false */
+    FINISH_MAX_TOKENS, /* the request's own limit */
+    FINISH_CONTEXT,    /* the context is full */
+    FINISH_CANCELLED,
+    FINISH_FAILED,
+} finish_reason;
+
+typedef struct {
+    finish_reason reason;
+    error err; /* if FINISH_FAILED */
+    int n_prompt_tokens;
+    int n_cached_tokens;    /* of the prompt: not computed again */
+    int n_disk_tokens;      /* of the cached: read from the disk */
+    int n_generated_tokens; /* passed to on_token() */
+    /* Until it got a sequence, then until its first token, then until its end. */
+    double wait_seconds, prefill_seconds, decode_seconds;
+} request_result;
+
+/* Each may be NULL. They may submit and cancel, and must not block: all requests wait for them. */
+typedef struct {
+    /* Before each prefill step and after the last, in prompt tokens; `n_done` includes the cached.
+     * Returning false cancels. */
+    bool (*on_prefill)(void *context, int n_done, int n_cached, int n_total);
+    /* Before each token. The mask must last until on_token(). */
+    token_mask (*allowed_tokens)(void *context);
+    /* Before each token, after allowed_tokens(): may change the logits that the sampler gets. */
+    void (*edit_logits)(void *context, float *logits, int n_vocab);
+    /* Returning false ends the reply: end tokens, stop strings and loops are the caller's. */
+    bool (*on_token)(void *context, const sampled_token *token);
+    /* The last call, made exactly once for each request that was accepted. */
+    void (*on_finish)(void *context, const request_result *result);
+    void *context;
+} request_hooks;
+
+typedef struct {
+    const int32_t *prompt;
+    int n_prompt_tokens;
+    /* The leading tokens that other conversations will share, that is, all before the first user
+     * message's text. The cache keeps a place to resume there. 0 for none. */
+    int n_shared_tokens;
+    int max_tokens; /* 0: until the context is full */
+    sampler_options sampling;
+    request_hooks hooks;
+} generation_request;
+
+typedef uint64_t request_id; /* never 0, never used twice */
+
+typedef struct {
+    int n_waiting, n_running;
+    int n_pages, n_pages_used; /* by running requests and by the cache */
+    uint64_t snapshot_bytes, disk_bytes;
+    /* The rest only grows. */
+    uint64_t n_finished, n_cancelled, n_failed; /* the first includes the other two */
+    uint64_t n_prefilled_tokens, n_cached_tokens, n_disk_tokens, n_generated_tokens;
+    uint64_t n_prefill_steps, n_decode_steps;
+    double prefill_seconds, decode_seconds;
+    uint64_t disk_written_bytes, n_disk_faults;
+    bool device_failed; /* every request fails from now on; the process should exit */
+} scheduler_stats;
+
+typedef struct scheduler scheduler;
+
+/* Borrows the engine and all its sequences. `options` may be NULL. */
+bool scheduler_open(engine *e, const scheduler_options *options, scheduler **out, error *err);
+/* Cancels what is left, calling on_finish(), and completes the disk writes. Takes NULL. */
+void scheduler_close(scheduler *s);
+
+/* Any thread. Copies the request and its arrays. `id` may be NULL, and is set before any hook
+ * runs. Refuses at once, with no hook called: ERR_CONTEXT if the prompt leaves no room for a
+ * reply, ERR_INPUT for a bad token or option, ERR_BUSY if the queue is full. */
+bool scheduler_submit(scheduler *s, const generation_request *request, request_id *id, error *err);
+
+/* Any thread. Work stops within a step, and what was prefilled stays cached. Does nothing if the
+ * request has finished. */
+void scheduler_cancel(scheduler *s, request_id id);
+
+/* Runs one step, or one piece of a cache read. Returns false if there was nothing to do. */
+bool scheduler_step(scheduler *s);
+
+/* Steps, sleeping while idle, until scheduler_stop() (true) or until the device fails (false). */
+bool scheduler_run(scheduler *s, error *err);
+void scheduler_stop(scheduler *s); /* any thread */
+
+/* Submits, and steps until that request ends. Fails if it is refused or ends as FINISH_FAILED. */
+bool scheduler_generate(scheduler *s, const generation_request *request, request_result *result,
+                        error *err);
+
+scheduler_stats scheduler_read_stats(scheduler *s); /* any thread */
+
+#endif

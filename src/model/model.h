@@ -1,0 +1,24 @@
+/* A model file, checked against its architecture and turned into a plan. Opening reads only the
+ * header and the routing tables. An open model is immutable, and several engines may share it. */
+#ifndef RORQUAL_MODEL_MODEL_H
+#define RORQUAL_MODEL_MODEL_H
+
+#include "gguf/gguf.h"
+#include "plan/plan.h"
+
+typedef struct model {
+    gguf *file;
+    const char *architecture;
+    char name[96]; /* the file's own, or the architecture */
+    int n_vocab;
+    int max_context_tokens;
+    int n_layers, width, n_heads, n_experts, n_experts_used;
+    plan plan;
+} model;
+
+bool model_open(const char *path, model **out, error *err);
+/* Takes over the file, even on failure. */
+bool model_from_file(gguf *file, model **out, error *err);
+void model_close(model *m); /* takes NULL */
+
+#endif

@@ -1,0 +1,56 @@
+/* Writes DeepSeek V4 files in the published layout with seeded random weights, for the demo and
+ * the tests. Such a model talks nonsense, but runs the code that a real one runs.
+ *
+ * The made-up vocabulary is byte-level BPE: the begin (0), end (1) and padding (2) tokens, the 256
+ * bytes (SYNTH_FIRST_BYTE_TOKEN + b), merges of lower-case letters and spaces, and at the end the
+ * chat format's tokens in their real spelling. */
+#ifndef RORQUAL_SYNTH_MODEL_FILE_H
+#define RORQUAL_SYNTH_MODEL_FILE_H
+
+#include "gguf/tensor.h"
+
+enum { SYNTH_FIRST_BYTE_TOKEN = 3 };
+
+typedef enum {
+    SYNTH_MICRO, /* 4 layers, one of each kind, as narrow as the formats allow: for quick tests */
+    SYNTH_TINY,  /* 6 layers of width 512 */
+    SYNTH_FLASH,
+    SYNTH_PRO,
+} synth_shape;
+
+/* The first three are the published mixes; the others store every matrix in that type. */
+typedef enum {
+    SYNTH_Q2,
+    SYNTH_Q4,
+    SYNTH_MXFP4,
+    SYNTH_F32,
+    SYNTH_F16,
+    SYNTH_BF16,
+} synth_weights;
+
+/* What to do wrong to the key or tensor that synth_options.target names in full. */
+typedef enum {
+    FAULT_NONE,
+    FAULT_OMIT,         /* leave out every key and tensor whose name holds the target */
+    FAULT_VALUE,        /* the key's value, or the tensor's first if F32 or I32, is `number` */
+    FAULT_TEXT,         /* the key's value is the string `text` */
+    FAULT_WRONG_SHAPE,  /* the tensor has twice the rows */
+    FAULT_TYPE,         /* the tensor's type id is `number` */
+    FAULT_OTHER_WEIGHTS /* the tensor is drawn from another seed */
+} synth_fault;
+
+/* All zeros is the micro shape in the q2 mix. */
+typedef struct {
+    synth_shape shape;
+    synth_weights weights;
+    uint64_t seed;
+    bool share_experts; /* all layers' routed experts are the same bytes */
+    synth_fault fault;
+    const char *target, *text;
+    double number;
+} synth_options;
+
+/* The file appears only when it is complete. */
+bool synth_write_model(const char *path, const synth_options *options, error *err);
+
+#endif
