@@ -1,0 +1,88 @@
+#include "base/buffer.h"
+
+#include "base/util.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+bool array_reserve(void *items_pointer, size_t *capacity, size_t count, size_t item_bytes)
+{
+    if (count <= *capacity)
+        return true;
+    if (count > SIZE_MAX / 4 / item_bytes)
+        return false;
+    size_t grown = MAX_OF(count, 2 * *capacity + 8);
+    void *items;
+    memcpy(&items, items_pointer, sizeof items);
+    items = realloc(items, grown * item_bytes);
+    if (!items)
+        return false;
+    memcpy(items_pointer, &items, sizeof items);
+    *capacity = grown;
+    return true;
+}
+
+static bool buffer_reserve(buffer *b, size_t more)
+{
+    b->failed = b->failed || !array_reserve(&b->data, &b->capacity, b->size + more + 1, 1);
+    return !b->failed && b->data;
+}
+
+void buffer_add(buffer *b, const void *data, size_t size)
+{
+    if (!buffer_reserve(b, size))
+        return;
+    if (size > 0)
+        memcpy(b->data + b->size, data, size);
+    b->size += size;
+    b->data[b->size] = 0;
+}
+
+void buffer_add_string(buffer *b, const char *string)
+{
+    buffer_add(b, string, strlen(string));
+}
+
+void buffer_format(buffer *b, const char *format, ...)
+{
+    va_list arguments, again;
+    va_start(arguments, format);
+    va_copy(again, arguments);
+    int size = vsnprintf(NULL, 0, format, arguments);
+    if (size < 0)
+        b->failed = true;
+    else if (buffer_reserve(b, (size_t)size))
+        b->size += (size_t)vsnprintf(b->data + b->size, (size_t)size + 1, format, again);
+    va_end(again);
+    va_end(arguments);
+}
+
+void buffer_clear(buffer *b)
+{
+    b->size = 0;
+    if (b->data)
+        b->data[0] = 0;
+}
+
+void buffer_free(buffer *b)
+{
+    free(b->data);
+    *b = (buffer){0};
+}
+
+void token_list_add(token_list *list, const int32_t *ids, size_t count)
+{
+    list->failed = list->failed ||
+                   !array_reserve(&list->ids, &list->capacity, list->count + count, sizeof *ids);
+    if (list->failed || !list->ids || count == 0)
+        return;
+    memcpy(list->ids + list->count, ids, count * sizeof *ids);
+    list->count += count;
+}
+
+void token_list_free(token_list *list)
+{
+    free(list->ids);
+    *list = (token_list){0};
+}

@@ -1,0 +1,58 @@
+/* Growing arrays. They start as {0}. Running out of memory sets `failed` and makes later additions
+ * do nothing, so a writer checks once, at the end. */
+#ifndef RORQUAL_BASE_BUFFER_H
+#define RORQUAL_BASE_BUFFER_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+/* Bytes that something else owns. They may hold NULs and need not end with one. */
+typedef struct {
+    const char *data;
+    size_t size;
+} span;
+
+static inline span span_of(const char *string)
+{
+    return (span){string, string ? strlen(string) : 0};
+}
+
+static inline bool span_equal(span a, span b)
+{
+    return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
+}
+
+/* After any addition, a NUL follows the bytes. */
+typedef struct {
+    char *data;
+    size_t size, capacity;
+    bool failed;
+} buffer;
+
+void buffer_add(buffer *b, const void *data, size_t size);
+void buffer_add_string(buffer *b, const char *string);
+void buffer_format(buffer *b, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void buffer_clear(buffer *b);
+void buffer_free(buffer *b);
+
+static inline span buffer_span(const buffer *b)
+{
+    return (span){b->data ? b->data : "", b->size};
+}
+
+typedef struct {
+    int32_t *ids;
+    size_t count, capacity;
+    bool failed;
+} token_list;
+
+void token_list_add(token_list *list, const int32_t *ids, size_t count);
+void token_list_free(token_list *list);
+
+/* Makes room for `count` items in the malloc'd array whose pointer is at `items_pointer`. On
+ * failure the array is unchanged. */
+bool array_reserve(void *items_pointer, size_t *capacity, size_t count, size_t item_bytes);
+
+#endif

@@ -1,0 +1,62 @@
+/* A checkpoint's prompt format, and the rendering of a conversation in it. */
+#ifndef RORQUAL_CHAT_FORMAT_H
+#define RORQUAL_CHAT_FORMAT_H
+
+#include "chat/conversation.h"
+#include "chat/tokenizer.h"
+
+/* The single tokens of a format. Only the format writes them; message text never becomes one. */
+typedef enum {
+    MARKER_BEGIN,
+    MARKER_END, /* of a reply */
+    MARKER_USER,
+    MARKER_ASSISTANT,
+    MARKER_THINK,
+    MARKER_THINK_END,
+    MARKER_CALL, /* part of every tag of a tool call */
+    MARKER_COUNT,
+} chat_marker;
+
+typedef struct prompt_writer prompt_writer;
+
+typedef struct chat_format {
+    const char *revision;       /* as --revision takes it: "0731", "preview" */
+    const char *architecture;   /* GGUF's general.architecture */
+    const char *name_hint;      /* a file or model name that holds this is of this revision */
+    const char *const *markers; /* spellings, by chat_marker */
+    const char *effort_prefix[EFFORT_COUNT];
+    bool (*write)(prompt_writer *w, const conversation *c, error *err);
+} chat_format;
+
+/* A format bound to a vocabulary. It never changes once open, so threads may share it. */
+typedef struct {
+    const chat_format *format;
+    const char *chosen_by; /* for the log: why this revision */
+    tokenizer *tokenizer;
+    int32_t marker_ids[MARKER_COUNT];
+} chat_template;
+
+/* A `revision` of NULL or "auto" goes by the file's path and metadata. Keeps nothing of `file`. */
+bool chat_template_open(const gguf *file, const char *path, const char *revision,
+                        chat_template *out, error *err);
+void chat_template_close(chat_template *t);
+
+/* Changes to another revision of the same architecture. */
+bool chat_template_set_revision(chat_template *t, const char *revision, error *err);
+
+/* Starts as {0}. */
+typedef struct {
+    buffer text;
+    token_list tokens;
+    /* The boundary before the first user message's text. Other conversations share what comes
+     * before it, so the cache keeps a snapshot there. */
+    int n_shared_tokens;
+    bool in_reasoning; /* the reply starts inside the reasoning block */
+} chat_prompt;
+
+/* Replaces what `out` held. It ends with the assistant's opener, or inside the last message with
+ * `continue_last`. */
+bool chat_render(const chat_template *t, const conversation *c, chat_prompt *out, error *err);
+void chat_prompt_free(chat_prompt *prompt);
+
+#endif

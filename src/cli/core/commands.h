@@ -1,0 +1,18 @@
+/* One function, in one file, for each command. main() prints the error and exits with status 1. */
+#ifndef RORQUAL_CLI_CORE_COMMANDS_H
+#define RORQUAL_CLI_CORE_COMMANDS_H
+
+#include "cli/core/options.h"
+
+bool bench_command(const options *o, error *err);
+bool inspect_command(const options *o, error *err);
+bool logits_command(const options *o, error *err);
+bool selftest_command(const options *o, error *err);
+
+/* Not in the core build. */
+bool chat_command(const options *o, error *err);
+bool render_command(const options *o, error *err);
+bool serve_command(const options *o, error *err);
+bool tokenize_command(const options *o, error *err);
+
+#endif

@@ -1,0 +1,63 @@
+/* The command line. One table of commands and one of options yield the parser and the help. */
+#ifndef RORQUAL_CLI_CORE_OPTIONS_H
+#define RORQUAL_CLI_CORE_OPTIONS_H
+
+#include "base/error.h"
+
+#include <stdint.h>
+#include <stdio.h>
+
+/* Bits, so that an option names all the commands that honour it. */
+typedef enum {
+    COMMAND_CHAT = 1 << 0,
+    COMMAND_SERVE = 1 << 1,
+    COMMAND_SCRIPTED = 1 << 2, /* the rorqual-scripted program */
+    COMMAND_INSPECT = 1 << 3,
+    COMMAND_BENCH = 1 << 4,
+    COMMAND_SELFTEST = 1 << 5,
+    COMMAND_LOGITS = 1 << 6,
+    COMMAND_TOKENIZE = 1 << 7,
+    COMMAND_RENDER = 1 << 8,
+} command_id;
+
+enum { MAX_LIST_ITEMS = 16 };
+
+typedef struct {
+    int items[MAX_LIST_ITEMS];
+    int count;
+} count_list;
+
+/* Strings point into argv. What was not given is 0 or NULL, unless the table has a default. */
+typedef struct {
+    bool help, version;
+    const char *model, *revision, *backend, *draft;
+    int context_tokens, n_threads;
+    uint64_t memory_bytes;
+    const char *kv_disk_dir;
+    int kv_disk_space_mb;
+
+    const char *prompt, *prompt_file, *system, *effort;
+    double temperature, top_p, min_p;
+    int top_k, max_tokens;
+    const char *seed; /* checked to be a 64-bit number; NULL for a fresh one */
+    bool think, nothink, think_max;
+
+    const char *host, *api_key, *script;
+    int port;
+
+    count_list depths, streams;
+    int decode_steps;
+    bool json, profile, tiny;
+    const char *svg, *only;
+
+    const char *tokens_file, *out;
+    int last, decode, chunk;
+    bool exact, jsonl, plain;
+} options;
+
+/* Reads the arguments that follow the command's name. An error is wrong usage: exit status 2. */
+bool options_parse(command_id command, int n_arguments, char **arguments, options *out, error *err);
+
+void options_print_help(command_id command, FILE *out);
+
+#endif

@@ -1,0 +1,92 @@
+#include "base/util.h"
+#include "cli/core/commands.h"
+
+#include <errno.h>
+#include <string.h>
+
+enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
+
+typedef struct {
+    const char *name;
+    command_id id;
+    bool (*run)(const options *o, error *err); /* NULL if this build lacks it */
+    const char *usage, *summary;
+} command;
+
+#ifdef RORQUAL_CORE_ONLY
+#define FULL_BUILD(function) NULL
+#else
+#define FULL_BUILD(function) function
+#endif
+
+static const command commands[] = {
+    {"chat", COMMAND_CHAT, NULL, "-m MODEL [options] [\"PROMPT\"]",
+     "answer a prompt, or chat when there is none (the default command)"},
+    {"serve", COMMAND_SERVE, NULL, "-m MODEL [options]", "serve the OpenAI and Anthropic APIs"},
+    {"inspect", COMMAND_INSPECT, NULL, "-m MODEL [options]",
+     "show a model's shape, weight types and memory plan"},
+    {"bench", COMMAND_BENCH, NULL, "-m MODEL [options]", "measure prefill and decode speed"},
+    {"selftest", COMMAND_SELFTEST, NULL, "[options]",
+     "check and time every op of the device against the CPU"},
+    {"logits", COMMAND_LOGITS, NULL, "-m MODEL --tokens-file IDS --out OUT.npy [options]",
+     "write the logits for a list of token ids"},
+    {"tokenize", COMMAND_TOKENIZE, NULL, "-m MODEL [options] < TEXT",
+     "print the token ids of text"},
+    {"render", COMMAND_RENDER, NULL, "-m MODEL [options] < CONVERSATION",
+     "print the prompt that a conversation becomes"},
+};
+
+static void print_help(const command *c, bool named)
+{
+    if (named) {
+        printf("rorqual %s: %s\n\nUsage: rorqual %s %s\n", c->name, c->summary, c->name, c->usage);
+    } else {
+        printf("Usage: rorqual %s\n       rorqual COMMAND [options]\n\nCommands:\n", c->usage);
+        for (size_t i = 0; i < COUNT_OF(commands); i++)
+            if (commands[i].run)
+                printf("  %-10s%s\n", commands[i].name, commands[i].summary);
+        printf("Each has its own --help.\n");
+    }
+    printf("\nOptions:\n");
+    options_print_help(c->id, stdout);
+}
+
+static const command *find_command(const char *name)
+{
+    for (size_t i = 0; name && i < COUNT_OF(commands); i++)
+        if (strcmp(commands[i].name, name) == 0)
+            return &commands[i];
+    return NULL;
+}
+
+static bool run(const command *c, bool named, const options *o, error *err)
+{
+    if (o->help)
+        print_help(c, named);
+    else if (o->version)
+        printf("rorqual %s\n", RORQUAL_VERSION);
+    else if (!c->run)
+        return error_set(err, ERR_UNSUPPORTED, "this build has no %s command; `make` builds it",
+                         c->name);
+    else if (!c->run(o, err))
+        return false;
+    return (fflush(stdout) == 0 && !ferror(stdout)) ||
+           error_set(err, ERR_IO, "cannot write to standard output: %s", strerror(errno));
+}
+
+int main(int argc, char **argv)
+{
+    const command *named = find_command(argv[1]), *c = named ? named : &commands[0];
+    int first = named ? 2 : 1;
+    options o;
+    error err;
+    if (!options_parse(c->id, argc - first, argv + first, &o, &err)) {
+        fprintf(stderr, "rorqual: %s\nSee `rorqual %s%s--help`.\n", err.message,
+                named ? c->name : "", named ? " " : "");
+        return EXIT_USAGE;
+    }
+    if (run(c, named, &o, &err))
+        return EXIT_DONE;
+    fprintf(stderr, "rorqual: %s\n", err.message);
+    return EXIT_FAILED;
+}

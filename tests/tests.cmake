@@ -1,0 +1,42 @@
+# tests/test_NAME.c is a cmocka program, and tests/fuzz/NAME.c a fuzz target (see
+# tests/support/fuzz.h). Neither needs to be listed here. Programs go to <build>/tests.
+set(RORQUAL_FUZZ_RUNS 2000 CACHE STRING "Mutated inputs for each fuzz target under CTest")
+option(RORQUAL_LIBFUZZER "Link the fuzz targets with libFuzzer (needs clang)" OFF)
+
+file(GLOB support_sources CONFIGURE_DEPENDS tests/support/*.c)
+list(FILTER support_sources EXCLUDE REGEX "/fuzz_main\\.c$")
+add_library(test_support STATIC ${support_sources})
+target_include_directories(test_support PUBLIC tests)
+target_compile_definitions(test_support PUBLIC
+  BUILD_DIR="${CMAKE_BINARY_DIR}" SOURCE_DIR="${CMAKE_SOURCE_DIR}")
+target_link_libraries(test_support PUBLIC rorqual_cli lib::cmocka)
+
+function(add_test_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE test_support)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests)
+endfunction()
+
+file(GLOB tests CONFIGURE_DEPENDS tests/test_*.c)
+foreach(source ${tests})
+  get_filename_component(name ${source} NAME_WE)
+  add_test_program(${name} ${source})
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 240)
+endforeach()
+
+add_library(fuzz_main STATIC tests/support/fuzz_main.c)
+target_link_libraries(fuzz_main PUBLIC test_support)
+file(GLOB fuzzers CONFIGURE_DEPENDS tests/fuzz/*.c)
+foreach(source ${fuzzers})
+  get_filename_component(name ${source} NAME_WE)
+  string(REGEX REPLACE "^(fuzz_)?(.+)" "fuzz_\\2" name ${name})
+  add_test_program(${name} ${source})
+  if(RORQUAL_LIBFUZZER)
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    target_link_libraries(${name} PRIVATE fuzz_main)
+    add_test(NAME ${name} COMMAND ${name} --runs ${RORQUAL_FUZZ_RUNS})
+    set_tests_properties(${name} PROPERTIES TIMEOUT 240 LABELS fuzz)
+  endif()
+endforeach()
