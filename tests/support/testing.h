@@ -1,0 +1,37 @@
+/* cmocka, with the headers that it needs first, and what most tests use. */
+#ifndef RORQUAL_TESTS_TESTING_H
+#define RORQUAL_TESTS_TESTING_H
+
+#include "base/buffer.h"
+#include "base/error.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+
+#include <cmocka.h>
+
+/* Stops the test with the error's message. The abort() tells analysers that it does not return. */
+#define assert_ok(call, err)                                                                       \
+    do {                                                                                           \
+        if (!(call)) {                                                                             \
+            fail_msg("%s: %s", #call, (err)->message);                                             \
+            abort();                                                                               \
+        }                                                                                          \
+    } while (0)
+
+#define assert_contains(text, part)                                                                \
+    do {                                                                                           \
+        if (!strstr(text, part))                                                                   \
+            fail_msg("\"%s\" is not in \"%s\"", part, text);                                       \
+    } while (0)
+
+/* A path in a folder that is made on first use and removed at exit. It lasts until then. */
+const char *scratch_path(const char *name);
+
+/* Returns scratch_path(name). */
+const char *scratch_write(const char *name, span bytes);
+
+buffer read_whole_file(const char *path);
+
+#endif
