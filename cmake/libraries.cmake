@@ -23,7 +23,3 @@ find_dependency_library(edit histedit.h edit OPTIONAL)
 if(RORQUAL_TESTS)
   find_dependency_library(cmocka cmocka.h cmocka)
 endif()
-
-find_package(Iconv REQUIRED)
-add_library(lib::iconv INTERFACE IMPORTED)
-target_link_libraries(lib::iconv INTERFACE Iconv::Iconv)

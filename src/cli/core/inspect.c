@@ -1,0 +1,81 @@
+#include "cli/core/commands.h"
+#include "cli/core/startup.h"
+
+static void print_shape(const model *m)
+{
+    double n_parameters = 0, step_bytes = 0;
+    for (int i = 0; i < m->file->n_tensors; i++) {
+        const tensor *t = &m->file->tensors[i];
+        n_parameters += (double)(t->n_columns * t->n_rows * t->n_matrices);
+    }
+    for (int i = 0; i < m->plan.n_ops; i++)
+        step_bytes += op_weight_bytes(&m->plan, &m->plan.ops[i], 1);
+    printf("%s\n", m->name);
+    printf("  architecture   %s\n", m->architecture);
+    printf("  file           %s\n", size_show(m->file->size_bytes).text);
+    printf("  parameters     %.1f %s\n", n_parameters / (n_parameters < 1e9 ? 1e6 : 1e9),
+           n_parameters < 1e9 ? "million" : "billion");
+    printf("  layers         %d\n", m->n_layers);
+    printf("  width          %d\n", m->width);
+    printf("  heads          %d\n", m->n_heads);
+    printf("  experts        %d, of which a token uses %d\n", m->n_experts, m->n_experts_used);
+    printf("  vocabulary     %d\n", m->n_vocab);
+    printf("  most context   %d tokens\n", m->max_context_tokens);
+    printf("  a token reads  %s of weights, and adds %s of context\n",
+           size_show((uint64_t)step_bytes).text, size_show(m->plan.page_bytes / PAGE_TOKENS).text);
+}
+
+static void print_types(const gguf *file)
+{
+    enum { TYPE_ID_LIMIT = 256 };
+    printf("\nWeight types\n");
+    for (uint32_t type = 0; type < TYPE_ID_LIMIT; type++) {
+        int count = 0;
+        uint64_t bytes = 0;
+        for (int i = 0; i < file->n_tensors; i++) {
+            count += file->tensors[i].type == type;
+            bytes += file->tensors[i].type == type ? file->tensors[i].size_bytes : 0;
+        }
+        if (count > 0)
+            printf("  %-14s %10s  in %d tensors\n", type_lookup(type)->name, size_show(bytes).text,
+                   count);
+    }
+}
+
+static void print_amount(const char *label, uint64_t bytes, const char *note)
+{
+    printf("  %-14s %10s%s%s\n", label, size_show(bytes).text, *note ? "  " : "", note);
+}
+
+static void print_memory(const memory_plan *p)
+{
+    char context[64];
+    snprintf(context, sizeof context, "%d tokens, taken as they fill", p->limits.max_tokens);
+    printf("\nMemory plan on %s: %s\n", p->backend, p->device.description);
+    print_amount("weights", p->weight_bytes, p->device.own_memory ? "" : "mapped from the file");
+    print_amount("scratch", p->scratch_bytes, "");
+    print_amount("windows", p->ring_bytes, "");
+    print_amount("context", p->page_bytes, context);
+    print_amount("while loading", p->load_bytes, "");
+    print_amount("prefix cache", p->snapshot_bytes, p->device.own_memory ? "on the host" : "");
+    print_amount("program", p->host_bytes, p->device.own_memory ? "on the host" : "");
+    print_amount("peak", p->total_bytes, "");
+    print_amount("budget", p->budget_bytes,
+                 p->total_bytes <= p->budget_bytes ? "fits" : "too small");
+}
+
+bool inspect_command(const options *o, error *err)
+{
+    model *m;
+    if (!model_open(o->model, &m, err))
+        return false;
+    print_shape(m);
+    print_types(m->file);
+    engine_options settings = startup_engine_options(o);
+    memory_plan memory = {0};
+    bool fits = engine_plan_memory(m, &settings, &memory, err);
+    if (fits || (err->code == ERR_MEMORY && memory.backend))
+        print_memory(&memory);
+    model_close(m);
+    return fits;
+}

@@ -1,0 +1,56 @@
+#include "cli/core/startup.h"
+
+#include "base/clock.h"
+#include "cli/core/progress_bar.h"
+
+engine_options startup_engine_options(const options *o)
+{
+    return (engine_options){
+        .backend = o->backend,
+        .n_threads = o->n_threads,
+        .exact = o->exact,
+        .context_tokens = o->context_tokens,
+        .memory_bytes = o->memory_bytes,
+        .prefill_rows = o->chunk,
+    };
+}
+
+static void print_warning(void *context, const char *message)
+{
+    (void)context;
+    fprintf(stderr, "rorqual: %s\n", message);
+}
+
+scheduler_options startup_scheduler_options(const options *o)
+{
+    return (scheduler_options){
+        .disk_dir = o->kv_disk_dir,
+        .disk_bytes = (uint64_t)o->kv_disk_space_mb << 20,
+        .warn = print_warning,
+    };
+}
+
+bool startup_open_engine(const model *m, engine_options settings, engine **out, error *err)
+{
+    progress_bar bar = {.label = "loading"};
+    settings.loading = progress_bar_report(&bar);
+    double start = clock_seconds();
+    bool ok = engine_open(m, &settings, out, err);
+    progress_bar_end(&bar);
+    if (!ok)
+        return false;
+    const memory_plan *memory = engine_memory(*out);
+    fprintf(stderr, "%s (%s) on %s: %s; context %d; loaded in %.1f s\n", m->name,
+            size_show(m->file->size_bytes).text, memory->backend, memory->device.description,
+            engine_context_tokens(*out), clock_seconds() - start);
+    return true;
+}
+
+size_text size_show(uint64_t bytes)
+{
+    size_text out;
+    int power = bytes >> 30 ? 3 : bytes >> 20 ? 2 : 1;
+    snprintf(out.text, sizeof out.text, "%.1f %ciB", (double)bytes / (double)(1 << 10 * power),
+             " KMG"[power]);
+    return out;
+}
