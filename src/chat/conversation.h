@@ -4,6 +4,8 @@
 
 #include "chat/json.h"
 
+enum { CHAT_MAX_CALLS = 1024 }; /* in one message */
+
 typedef enum { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL } chat_role;
 typedef enum { EFFORT_LOW, EFFORT_HIGH, EFFORT_MAX, EFFORT_COUNT } chat_effort;
 
@@ -46,6 +48,9 @@ typedef struct {
     size_t capacity;
     struct kept_block *kept;
 } conversation;
+
+/* "low", "high" or "max". */
+bool chat_effort_parse(span name, chat_effort *out, error *err);
 
 void conversation_free(conversation *c);
 

@@ -22,11 +22,13 @@ typedef struct prompt_writer prompt_writer;
 typedef struct chat_format {
     const char *revision;       /* as --revision takes it: "0731", "preview" */
     const char *architecture;   /* GGUF's general.architecture */
-    const char *name_hint;      /* a file or model name that holds this is of this revision */
+    const char *name_hints[3];  /* a file or model name that holds one is of this revision */
     const char *const *markers; /* spellings, by chat_marker */
     const char *effort_prefix[EFFORT_COUNT];
-    bool (*write)(prompt_writer *w, const conversation *c, error *err);
+    void (*write)(prompt_writer *w, const conversation *c);
 } chat_format;
+
+extern const chat_format deepseek4_0731_format, deepseek4_preview_format;
 
 /* A format bound to a vocabulary. It never changes once open, so threads may share it. */
 typedef struct {

@@ -104,6 +104,7 @@ static const option_row table[] = {
 
     {"--jsonl", NULL, CONVERTERS, FLAG(jsonl), "read and write one JSON value a line"},
     {"--plain", NULL, COMMAND_TOKENIZE, FLAG(plain), "treat added tokens as ordinary text"},
+    {"--ids", NULL, COMMAND_RENDER, FLAG(ids), "print the prompt's token ids, not its text"},
 
     {"--revision", "NAME", GENERATORS | COMMAND_RENDER, TEXT(revision, "auto"),
      "the checkpoint's prompt format: auto, 0731 or preview"},

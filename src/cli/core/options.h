@@ -52,7 +52,7 @@ typedef struct {
 
     const char *tokens_file, *out;
     int last, decode, chunk;
-    bool exact, jsonl, plain;
+    bool exact, jsonl, plain, ids;
 } options;
 
 /* Reads the arguments that follow the command's name. An error is wrong usage: exit status 2. */

@@ -1,0 +1,273 @@
+/* DeepSeek V4's prompts, byte for byte as the encoder that ships with the weights writes them:
+ *
+ *   prompt    = BEGIN effort system [tools] [schema] { user | assistant } opener
+ *   user      = USER part { "\n\n" part }
+ *   assistant = ASSISTANT [ THINK reasoning ] THINK_END content [calls] END
+ *   opener    = ASSISTANT ( THINK | THINK_END )
+ *
+ * That encoder leaves the opener out unless a user's turn comes just before, and the model then
+ * says nothing. Here every assistant turn has one. */
+#include "chat/prompt_writer.h"
+
+#include <stdlib.h>
+
+static const char *const markers[MARKER_COUNT] = {
+    [MARKER_BEGIN] = "<｜begin▁of▁sentence｜>",
+    [MARKER_END] = "<｜end▁of▁sentence｜>",
+    [MARKER_USER] = "<｜User｜>",
+    [MARKER_ASSISTANT] = "<｜Assistant｜>",
+    [MARKER_THINK] = "<think>",
+    [MARKER_THINK_END] = "</think>",
+    [MARKER_CALL] = "｜DSML｜",
+};
+
+/* The model was trained on these texts, so not a byte of them may change. */
+static const char absolute_effort[] =
+    "Reasoning Effort: Absolute maximum with no shortcuts permitted.\n"
+    "You MUST be very thorough in your thinking and comprehensively decompose the problem to "
+    "resolve the root cause, rigorously stress-testing your logic against all potential paths, "
+    "edge cases, and adversarial scenarios.\n"
+    "Explicitly write out your entire deliberation process, documenting every intermediate step, "
+    "considered alternative, and rejected hypothesis to ensure absolutely no assumption is left "
+    "unchecked.\n\n";
+
+static const char beyond_effort[] =
+    "Reasoning Effort: Beyond maximum — exhaustive, relentless, and uncompromising.\n"
+    "You MUST reason with the utmost depth and rigor, leaving absolutely nothing to chance: "
+    "exhaustively decompose the problem into its most fundamental components, trace every causal "
+    "chain to its root, and resolve the underlying cause rather than any surface symptom.\n"
+    "Do not stop reasoning until you have independently verified the solution from multiple angles "
+    "and are certain that no assumption remains unchecked and no error remains undiscovered.\n\n";
+
+static const char tools_head[] =
+    "\n\n## Tools\n\n"
+    "You have access to a set of tools to help answer the user's question. You can invoke tools by "
+    "writing a \"<｜DSML｜tool_calls>\" block like the following:\n\n"
+    "<｜DSML｜tool_calls>\n"
+    "<｜DSML｜invoke name=\"$TOOL_NAME\">\n"
+    "<｜DSML｜parameter name=\"$PARAMETER_NAME\" "
+    "string=\"true|false\">$PARAMETER_VALUE</｜DSML｜parameter>\n"
+    "...\n"
+    "</｜DSML｜invoke>\n"
+    "<｜DSML｜invoke name=\"$TOOL_NAME2\">\n"
+    "...\n"
+    "</｜DSML｜invoke>\n"
+    "</｜DSML｜tool_calls>\n\n"
+    "String parameters should be specified as is and set `string=\"true\"`. For all other types "
+    "(numbers, booleans, arrays, objects), pass the value in JSON format and set "
+    "`string=\"false\"`.\n\n"
+    "If thinking_mode is enabled (triggered by <think>), you MUST output your complete reasoning "
+    "inside <think>...</think> BEFORE any tool calls or final response.\n\n"
+    "Otherwise, output directly after </think> with tool calls or final response.\n\n"
+    "### Available Tool Schemas\n\n";
+
+static const char tools_tail[] = "\n\nYou MUST strictly follow the above defined tool name and "
+                                 "parameter schemas to invoke tool calls.\n";
+
+static const char schema_head[] = "\n\n## Response Format:\n\n"
+                                  "You MUST strictly adhere to the following schema to reply:\n";
+
+static const char json_only_text[] = "You are a helpful assistant designed to output JSON.\n"
+                                     "## Response Format:\n\n"
+                                     "Reply with JSON object ONLY.";
+
+/* Returns how many messages it took. */
+static size_t write_preamble(prompt_writer *w, const conversation *c, size_t n_tools)
+{
+    prompt_write_marker(w, MARKER_BEGIN);
+    if (c->thinking)
+        prompt_write_markup(w, w->chat->format->effort_prefix[c->effort]);
+    size_t n_system = 0;
+    for (; n_system < c->n_messages && c->messages[n_system].role == ROLE_SYSTEM; n_system++) {
+        prompt_write_markup(w, n_system ? "\n\n" : "");
+        prompt_write_text(w, c->messages[n_system].content);
+    }
+    if (c->json_only && !c->schema) {
+        prompt_write_markup(w, n_system ? "\n\n" : "");
+        prompt_write_markup(w, json_only_text);
+    }
+    for (size_t i = 0; i < n_tools; i++) {
+        prompt_write_markup(w, i == 0 ? tools_head : "\n");
+        prompt_write_json(w, json_object_array_get_idx(c->tools, i));
+    }
+    prompt_write_markup(w, n_tools ? tools_tail : "");
+    if (c->schema) {
+        prompt_write_markup(w, schema_head);
+        prompt_write_json(w, c->schema);
+    }
+    return n_system;
+}
+
+typedef struct {
+    size_t call; /* the position of the call that it answers; 0 for an unknown id */
+    const chat_message *message;
+} tool_result;
+
+static int compare_results(const void *first, const void *second)
+{
+    const tool_result *a = first, *b = second;
+    if (a->call != b->call)
+        return a->call < b->call ? -1 : 1;
+    return (a->message > b->message) - (a->message < b->message);
+}
+
+/* The prompt has no call ids, so results go in the order of their calls. */
+static tool_result *sort_results(const chat_message *parts, size_t n_parts,
+                                 const chat_message *caller)
+{
+    tool_result *results = calloc(n_parts, sizeof *results);
+    size_t n_results = 0;
+    for (size_t i = 0; results && i < n_parts; i++) {
+        if (parts[i].role != ROLE_TOOL)
+            continue;
+        tool_result *result = &results[n_results++];
+        result->message = &parts[i];
+        for (size_t k = 0; caller && parts[i].call_id.size > 0 && k < caller->n_calls; k++)
+            if (span_equal(caller->calls[k].id, parts[i].call_id))
+                result->call = k;
+    }
+    if (results)
+        qsort(results, n_results, sizeof *results, compare_results);
+    return results;
+}
+
+static void write_between(prompt_writer *w, const char *before, span text, const char *after)
+{
+    prompt_write_markup(w, before);
+    prompt_write_text(w, text);
+    prompt_write_markup(w, after);
+}
+
+static void write_user(prompt_writer *w, const chat_message *parts, size_t n_parts,
+                       const chat_message *caller)
+{
+    prompt_write_marker(w, MARKER_USER);
+    if (w->prompt->n_shared_tokens == 0)
+        w->prompt->n_shared_tokens = (int)w->prompt->tokens.count;
+    tool_result *results = sort_results(parts, n_parts, caller);
+    if (!results) {
+        w->failed = !error_no_memory(w->err);
+        return;
+    }
+    for (size_t i = 0, n_written = 0; i < n_parts; i++) {
+        prompt_write_markup(w, i ? "\n\n" : "");
+        if (parts[i].role == ROLE_TOOL)
+            write_between(w, "<tool_result>", results[n_written++].message->content,
+                          "</tool_result>");
+        else if (parts[i].role == ROLE_SYSTEM)
+            write_between(w, "<system-reminder>\n", parts[i].content, "\n</system-reminder>");
+        else
+            prompt_write_text(w, parts[i].content);
+    }
+    free(results);
+}
+
+/* `text` is NULL for a value that is not a string. */
+static void write_parameter(prompt_writer *w, const char *key, const span *text, json_object *value)
+{
+    write_between(w, "<｜DSML｜parameter name=\"", span_of(key),
+                  text ? "\" string=\"true\">" : "\" string=\"false\">");
+    if (text)
+        prompt_write_text(w, *text);
+    else
+        prompt_write_json(w, value);
+    prompt_write_markup(w, "</｜DSML｜parameter>\n");
+}
+
+static void write_call(prompt_writer *w, const chat_call *call)
+{
+    write_between(w, "<｜DSML｜invoke name=\"", call->name, "\">\n");
+    json_object *arguments;
+    error not_json;
+    if (!json_parse(call->arguments, &arguments, &not_json) ||
+        !json_object_is_type(arguments, json_type_object)) {
+        write_parameter(w, "arguments", &call->arguments, NULL);
+    } else if (json_object_object_length(arguments) == 0) {
+        prompt_write_markup(w, "\n");
+    } else {
+        json_object_iter member;
+        json_object_object_foreachC(arguments, member)
+        {
+            span text = json_text(member.val);
+            bool is_string = json_object_is_type(member.val, json_type_string);
+            write_parameter(w, member.key, is_string ? &text : NULL, member.val);
+        }
+    }
+    json_object_put(arguments);
+    prompt_write_markup(w, "</｜DSML｜invoke>\n");
+}
+
+/* Returns false if the reasoning must go but the tokens do not show where it ends. */
+static bool write_sampled(prompt_writer *w, sampled_tokens sampled, bool keep_reasoning)
+{
+    size_t start = 0;
+    if (!sampled.thinking) {
+        prompt_write_marker(w, MARKER_THINK_END);
+    } else if (!keep_reasoning) {
+        while (start < sampled.count && sampled.ids[start] != w->chat->marker_ids[MARKER_THINK_END])
+            start++;
+        if (start == sampled.count)
+            return false;
+    }
+    prompt_write_tokens(w, sampled.ids + start, sampled.count - start);
+    return true;
+}
+
+static void write_assistant(prompt_writer *w, const chat_message *m, bool keep_reasoning)
+{
+    prompt_write_markup(w, keep_reasoning ? "<｜Assistant｜><think>" : "<｜Assistant｜>");
+    if (m->sampled.count > 0 && write_sampled(w, m->sampled, keep_reasoning))
+        return;
+    if (keep_reasoning)
+        prompt_write_text(w, m->reasoning);
+    write_between(w, "</think>", m->content, m->n_calls ? "\n\n<｜DSML｜tool_calls>\n" : "");
+    for (size_t i = 0; i < m->n_calls; i++)
+        write_call(w, &m->calls[i]);
+    prompt_write_markup(w, m->n_calls ? "</｜DSML｜tool_calls>" : "");
+}
+
+static void write_prompt(prompt_writer *w, const conversation *c)
+{
+    size_t n_tools = c->tools ? json_object_array_length(c->tools) : 0;
+    size_t after_last_user = c->n_messages;
+    while (after_last_user > 0 && c->messages[after_last_user - 1].role == ROLE_ASSISTANT)
+        after_last_user--;
+    const chat_message *caller = NULL;
+    for (size_t i = write_preamble(w, c, n_tools), n_taken; i < c->n_messages; i += n_taken) {
+        const chat_message *m = &c->messages[i];
+        n_taken = 1;
+        if (m->role != ROLE_ASSISTANT) {
+            while (i + n_taken < c->n_messages && m[n_taken].role != ROLE_ASSISTANT)
+                n_taken++;
+            write_user(w, m, n_taken, caller);
+            continue;
+        }
+        write_assistant(w, m, c->thinking && (n_tools > 0 || i >= after_last_user));
+        if (c->continue_last && i + 1 == c->n_messages)
+            return;
+        prompt_write_marker(w, MARKER_END);
+        caller = m->n_calls ? m : caller;
+    }
+    prompt_write_marker(w, MARKER_ASSISTANT);
+    prompt_write_marker(w, c->thinking ? MARKER_THINK : MARKER_THINK_END);
+    w->prompt->in_reasoning = c->thinking;
+}
+
+const chat_format deepseek4_0731_format = {
+    .revision = "0731",
+    .architecture = "deepseek4",
+    .name_hints = {"0731", "0813"},
+    .markers = markers,
+    .effort_prefix = {"", absolute_effort, beyond_effort},
+    .write = write_prompt,
+};
+
+/* Its published files are those with the model's name and no date. */
+const chat_format deepseek4_preview_format = {
+    .revision = "preview",
+    .architecture = "deepseek4",
+    .name_hints = {"preview", "DeepSeek-V4-"},
+    .markers = markers,
+    .effort_prefix = {"", "", absolute_effort},
+    .write = write_prompt,
+};

@@ -1,0 +1,130 @@
+#include "chat/format.h"
+
+#include "base/util.h"
+#include "chat/prompt_writer.h"
+
+#include <stdlib.h>
+#include <strings.h>
+
+/* Within an architecture, the newest comes first. */
+static const chat_format *const formats[] = {&deepseek4_0731_format, &deepseek4_preview_format};
+
+static bool has_hint(const chat_format *format, span name)
+{
+    for (const char *const *hint = format->name_hints; *hint; hint++)
+        for (size_t size = strlen(*hint), at = 0; at + size <= name.size; at++)
+            if (strncasecmp(name.data + at, *hint, size) == 0)
+                return true;
+    return false;
+}
+
+static span base_name(const char *path)
+{
+    const char *slash = path ? strrchr(path, '/') : NULL;
+    return span_of(slash ? slash + 1 : path);
+}
+
+/* Revisions share their shapes and metadata, so only names tell them apart. */
+static void detect_format(chat_template *t, const gguf *file, const char *path,
+                          gguf_string architecture)
+{
+    gguf_string name = {"", 0};
+    gguf_text(gguf_find(file, "general.name"), &name);
+    char *target = realpath(path, NULL);
+    for (size_t i = 0; i < COUNT_OF(formats) && !t->chosen_by; i++) {
+        const chat_format *format = formats[i];
+        if (!gguf_string_is(architecture, format->architecture))
+            continue;
+        if (has_hint(format, (span){name.bytes, name.length}))
+            t->chosen_by = "from the model's name";
+        else if (has_hint(format, base_name(path)) || has_hint(format, base_name(target)))
+            t->chosen_by = "from the file's name";
+        if (t->chosen_by || !t->format)
+            t->format = format;
+    }
+    if (!t->chosen_by)
+        t->chosen_by = "assumed; --revision changes it";
+    free(target);
+}
+
+static bool bind_markers(chat_template *t, const chat_format *format, error *err)
+{
+    int32_t ids[MARKER_COUNT];
+    for (chat_marker m = 0; m < MARKER_COUNT; m++) {
+        ids[m] = tokenizer_find_added(t->tokenizer, span_of(format->markers[m]));
+        if (ids[m] < 0)
+            return error_set(err, ERR_BAD_MODEL,
+                             "the model's vocabulary lacks the token %s, so it cannot chat; use a "
+                             "model file with the complete vocabulary",
+                             format->markers[m]);
+    }
+    memcpy(t->marker_ids, ids, sizeof ids);
+    t->format = format;
+    return true;
+}
+
+bool chat_template_set_revision(chat_template *t, const char *revision, error *err)
+{
+    buffer known = {0};
+    for (size_t i = 0; i < COUNT_OF(formats); i++) {
+        if (strcmp(formats[i]->architecture, t->format->architecture) != 0)
+            continue;
+        if (strcmp(formats[i]->revision, revision) == 0) {
+            buffer_free(&known);
+            t->chosen_by = "as asked";
+            return bind_markers(t, formats[i], err);
+        }
+        buffer_format(&known, "%s%s", known.size ? " or " : "", formats[i]->revision);
+    }
+    error_format(err, ERR_INPUT, "there is no checkpoint revision '%.40s'; use %s", revision,
+                 buffer_span(&known).data);
+    buffer_free(&known);
+    return false;
+}
+
+bool chat_template_open(const gguf *file, const char *path, const char *revision,
+                        chat_template *out, error *err)
+{
+    *out = (chat_template){0};
+    gguf_string architecture = {"", 0};
+    gguf_text(gguf_find(file, "general.architecture"), &architecture);
+    detect_format(out, file, path, architecture);
+    char shown[40];
+    if (!out->format)
+        return error_set(err, ERR_UNSUPPORTED,
+                         "%s has the architecture '%s', which has no chat format here; use a "
+                         "DeepSeek V4 model file",
+                         path, gguf_string_show(architecture, shown, sizeof shown));
+    bool detect = !revision || strcmp(revision, "auto") == 0;
+    if (tokenizer_open(file, &out->tokenizer, err) &&
+        (detect ? bind_markers(out, out->format, err)
+                : chat_template_set_revision(out, revision, err)))
+        return true;
+    chat_template_close(out);
+    return false;
+}
+
+void chat_template_close(chat_template *t)
+{
+    tokenizer_close(t->tokenizer);
+    *t = (chat_template){0};
+}
+
+bool chat_render(const chat_template *t, const conversation *c, chat_prompt *out, error *err)
+{
+    chat_prompt_free(out);
+    if (c->continue_last &&
+        (c->n_messages == 0 || c->messages[c->n_messages - 1].role != ROLE_ASSISTANT))
+        return error_set(err, ERR_INPUT, "only an assistant's last message can be continued");
+    prompt_writer w = {.chat = t, .prompt = out, .err = err};
+    t->format->write(&w, c);
+    prompt_flush(&w);
+    return !w.failed && (!(out->text.failed || out->tokens.failed) || error_no_memory(err));
+}
+
+void chat_prompt_free(chat_prompt *prompt)
+{
+    buffer_free(&prompt->text);
+    token_list_free(&prompt->tokens);
+    *prompt = (chat_prompt){0};
+}

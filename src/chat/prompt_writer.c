@@ -1,0 +1,55 @@
+#include "chat/prompt_writer.h"
+
+void prompt_write_text(prompt_writer *w, span text)
+{
+    buffer_add(&w->prompt->text, text.data, text.size);
+}
+
+void prompt_write_json(prompt_writer *w, json_object *value)
+{
+    json_dump(value, &w->prompt->text);
+}
+
+void prompt_flush(prompt_writer *w)
+{
+    span all = buffer_span(&w->prompt->text);
+    span fresh = {all.data + w->n_tokenized_bytes, all.size - w->n_tokenized_bytes};
+    w->failed = w->failed || !tokenizer_encode(w->chat->tokenizer, fresh, ENCODE_PLAIN,
+                                               &w->prompt->tokens, w->err);
+    w->n_tokenized_bytes = all.size;
+}
+
+void prompt_write_tokens(prompt_writer *w, const int32_t *ids, size_t count)
+{
+    prompt_flush(w);
+    token_list_add(&w->prompt->tokens, ids, count);
+    for (size_t i = 0; i < count; i++)
+        prompt_write_text(w, tokenizer_bytes(w->chat->tokenizer, ids[i]));
+    w->n_tokenized_bytes = w->prompt->text.size;
+}
+
+void prompt_write_marker(prompt_writer *w, chat_marker marker)
+{
+    prompt_write_tokens(w, &w->chat->marker_ids[marker], 1);
+}
+
+void prompt_write_markup(prompt_writer *w, const char *markup)
+{
+    const char *const *spellings = w->chat->format->markers;
+    for (;;) {
+        span text = span_of(markup);
+        chat_marker next = MARKER_COUNT;
+        for (chat_marker m = 0; m < MARKER_COUNT; m++) {
+            const char *found = strstr(markup, spellings[m]);
+            if (found && found < markup + text.size) {
+                text.size = (size_t)(found - markup);
+                next = m;
+            }
+        }
+        prompt_write_text(w, text);
+        if (next == MARKER_COUNT)
+            return;
+        prompt_write_marker(w, next);
+        markup += text.size + strlen(spellings[next]);
+    }
+}

@@ -1,0 +1,29 @@
+/* What a format writes a prompt with. Each whole stretch of text between two markers is tokenized
+ * in one go, as plain text. The first failure is kept, and chat_render() reports it. */
+#ifndef RORQUAL_CHAT_PROMPT_WRITER_H
+#define RORQUAL_CHAT_PROMPT_WRITER_H
+
+#include "chat/format.h"
+
+struct prompt_writer {
+    const chat_template *chat;
+    chat_prompt *prompt;
+    size_t n_tokenized_bytes;
+    bool failed;
+    error *err;
+};
+
+/* For anything that came from outside. */
+void prompt_write_text(prompt_writer *w, span text);
+void prompt_write_json(prompt_writer *w, json_object *value);
+
+/* For the format's own strings, in which a marker's spelling is the marker. */
+void prompt_write_markup(prompt_writer *w, const char *markup);
+void prompt_write_marker(prompt_writer *w, chat_marker marker);
+
+void prompt_write_tokens(prompt_writer *w, const int32_t *ids, size_t count);
+
+/* Tokenizes the text so far. */
+void prompt_flush(prompt_writer *w);
+
+#endif
