@@ -104,7 +104,7 @@ static bool split(encoder *e, span text, int pass)
     const tokenizer *t = e->tokenizer;
     if (text.size == 0)
         return true;
-    if (pass == t->n_passes)
+    if (pass >= MAX_SPLIT_PASSES || pass == t->n_passes)
         return merge_piece(e, text);
     for (size_t at = 0; at < text.size;) {
         /* The text was checked once; checking it at each match would be quadratic. */

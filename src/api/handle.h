@@ -1,0 +1,23 @@
+/* What the two halves of include/rorqual.h share. */
+#ifndef RORQUAL_API_HANDLE_H
+#define RORQUAL_API_HANDLE_H
+
+#include "chat/format.h"
+#include "engine/scheduler.h"
+#include "rorqual.h"
+
+struct rorqual {
+    model *model;
+    chat_template chat;
+    engine *engine;
+    scheduler *scheduler;
+    rorqual_callback *callback;
+    void *user;
+};
+
+/* Copies a caller's struct, which may be from an older or a newer header, over `out`. */
+bool api_read_struct(const void *given, void *out, size_t out_bytes, error *err);
+
+void api_export_error(const error *err, rorqual_error *out);
+
+#endif
