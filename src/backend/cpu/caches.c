@@ -1,0 +1,170 @@
+/* The ops that write a sequence's state. A step's rows for a ring are first staged in scratch and
+ * enter the ring only when nothing reads the older ones, so a step may be longer than a ring. */
+#include "backend/cpu/cpu.h"
+
+#include <string.h>
+
+static uint8_t *ring_row(const op_call *call, const ring_cache *ring, int slot, int position)
+{
+    return call->cpu->memory.rings + (size_t)slot * call->plan->ring_bytes + ring->offset +
+           (size_t)(position % ring->capacity) * ring->row.size_bytes;
+}
+
+static const void *staged_or_stored(const op_call *call, const ring_cache *ring,
+                                    const uint8_t *staged, int row, int position)
+{
+    const step_row *reader = row_of(call, row);
+    int writer = row - (reader->position - position);
+    if (writer >= 0 && row_of(call, writer)->slot == reader->slot)
+        return staged + (size_t)writer * ring->row.size_bytes;
+    return ring_row(call, ring, reader->slot, position);
+}
+
+static void commit(const op_call *call, const ring_cache *ring, const uint8_t *staged)
+{
+    size_t size = (size_t)ring->row.size_bytes;
+    int first = call->cpu->step->prefill ? MAX_OF(call->n_rows - ring->capacity, 0) : 0;
+    for (int row = first; row < call->n_rows; row++)
+        memcpy(ring_row(call, ring, row_of(call, row)->slot, row_of(call, row)->position),
+               staged + row * size, size);
+}
+
+static uint8_t *staged_window(const op_call *call, const ring_cache *window)
+{
+    int ring = 0;
+    while (call->plan->rings[ring].offset != window->offset)
+        ring++;
+    return call->cpu->memory.window_rows + call->cpu->memory.window_offsets[ring];
+}
+
+void cpu_window_rows(const op_call *call, const ring_cache *window, int row, int first, int n,
+                     const uint8_t **rows)
+{
+    const uint8_t *staged = staged_window(call, window);
+    for (int i = 0; i < n; i++)
+        rows[i] = staged_or_stored(call, window, staged, row, first + i);
+}
+
+void cpu_commit_window(const op_call *kv_store)
+{
+    const ring_cache *window = &kv_store->op->kv_store.window;
+    commit(kv_store, window, staged_window(kv_store, window));
+}
+
+uint8_t *cpu_paged_row(const op_call *call, const paged_cache *cache, int row, int index)
+{
+    const cpu_memory *memory = &call->cpu->memory;
+    int per_page = PAGE_TOKENS / cache->ratio;
+    size_t entry = (size_t)row_of(call, row)->slot * memory->pages_per_slot + index / per_page;
+    return memory->page_tables[entry] + cache->offset +
+           (size_t)(index % per_page) * cache->row.size_bytes;
+}
+
+static void kv_store(const op_call *call, int row)
+{
+    const kv_store_op *store = &call->op->kv_store;
+    const row_layout *layout = &store->window.row;
+    float x[MAX_ROW_WIDTH];
+    floats_norm(x, value_row(call, call->op->in[0], row), &store->norm);
+    floats_rotate(x, layout->width, rotation_of(call, store->rope, row), 1);
+    row_pack(layout, x, staged_window(call, &store->window) + (size_t)row * layout->size_bytes);
+}
+
+typedef struct {
+    const op_call *call;
+    uint8_t *staged;
+} compress_job;
+
+static void stage_pair(const void *context, int row, int thread)
+{
+    (void)thread;
+    const compress_job *job = context;
+    const op *o = job->call->op;
+    int width = value_width(job->call, o->in[0]);
+    float *pair = (void *)(job->staged + (size_t)row * o->compress.pending.row.size_bytes);
+    memset(pair, 0, (size_t)o->compress.pending.row.size_bytes);
+    memcpy(pair, value_row(job->call, o->in[0], row), width * sizeof *pair);
+    floats_from_row(pair + width, o->compress.ape,
+                    row_of(job->call, row)->position % o->compress.rows.ratio);
+    floats_add_scaled(pair + width, value_row(job->call, o->in[1], row), 1, width);
+}
+
+/* The values that `position` gives to the group that `row` ends. The scores are one input on. */
+static const float *pooled_values(const compress_job *job, int row, int position)
+{
+    const compress_op *c = &job->call->op->compress;
+    const float *pair = staged_or_stored(job->call, &c->pending, job->staged, row, position);
+    bool own_group = row_of(job->call, row)->position - position < c->rows.ratio;
+    return c->overlap && own_group ? pair + c->rows.row.width : pair;
+}
+
+static void pool_group(const compress_job *job, int row, float *pooled)
+{
+    const compress_op *c = &job->call->op->compress;
+    int width = c->rows.row.width;
+    int end = row_of(job->call, row)->position + 1;
+    int first = MAX_OF(end - c->rows.ratio * (c->overlap ? 2 : 1), 0);
+    float largest[MAX_ROW_WIDTH];
+    float total[MAX_ROW_WIDTH];
+    for (int k = 0; k < width; k++) {
+        largest[k] = -INFINITY;
+        total[k] = pooled[k] = 0;
+    }
+    for (int position = first; position < end; position++) {
+        const float *scores = pooled_values(job, row, position) + c->ape->n_columns;
+        for (int k = 0; k < width; k++)
+            largest[k] = MAX_OF(largest[k], scores[k]);
+    }
+    for (int position = first; position < end; position++) {
+        const float *values = pooled_values(job, row, position);
+        for (int k = 0; k < width; k++) {
+            float weight = expf(values[c->ape->n_columns + k] - largest[k]);
+            total[k] += weight;
+            pooled[k] += weight * values[k];
+        }
+    }
+    for (int k = 0; k < width; k++)
+        pooled[k] /= total[k];
+}
+
+static void finish_group(const void *context, int row, int thread)
+{
+    (void)thread;
+    const compress_job *job = context;
+    const compress_op *c = &job->call->op->compress;
+    int end = row_of(job->call, row)->position + 1;
+    if (end % c->rows.ratio != 0)
+        return;
+    float x[MAX_ROW_WIDTH];
+    rotation turn;
+    pool_group(job, row, x);
+    floats_norm(x, x, &c->norm);
+    rotation_set(&turn, &job->call->plan->ropes[c->rope], end - c->rows.ratio);
+    floats_rotate(x, c->rows.row.width, &turn, 1);
+    if (c->rows.row.format == ROW_FP4)
+        floats_hadamard(x, c->rows.row.width);
+    row_pack(&c->rows.row, x, cpu_paged_row(job->call, &c->rows, row, end / c->rows.ratio - 1));
+}
+
+static uint8_t *carve_pairs(const op_call *call, carver *shared)
+{
+    return carve(shared, (size_t)call->n_rows, (size_t)call->op->compress.pending.row.size_bytes);
+}
+
+static void compress(const op_call *call)
+{
+    carver shared = shared_scratch(call);
+    compress_job job = {call, carve_pairs(call, &shared)};
+    pool_run(call->cpu->pool, call->n_rows, stage_pair, &job);
+    pool_run(call->cpu->pool, call->n_rows, finish_group, &job);
+    commit(call, &call->op->compress.pending, job.staged);
+}
+
+static void measure_compress(const op_call *call, carver *shared, carver *own)
+{
+    (void)own;
+    carve_pairs(call, shared);
+}
+
+const cpu_op cpu_kv_store = {.run_row = kv_store};
+const cpu_op cpu_compress = {.run = compress, .measure = measure_compress};

@@ -1,0 +1,238 @@
+/* The back-end table, and the loop over a step's ops. */
+#include "backend/cpu/cpu.h"
+
+#include "backend/cpu/host.h"
+#include "base/clock.h"
+
+#include <assert.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Gives an expert of Flash 24 rows for each time that it is unpacked. */
+enum { PREFILL_ROWS = 1024 };
+
+const cpu_op *cpu_op_of(op_kind kind)
+{
+    static const cpu_op *const ops[OP_KIND_COUNT] = {
+        [OP_INPUT] = &cpu_input,
+        [OP_EMBED] = &cpu_embed,
+        [OP_NORM] = &cpu_norm,
+        [OP_PROJECT] = &cpu_project,
+        [OP_HC_PRE] = &cpu_hc_pre,
+        [OP_HC_POST] = &cpu_hc_post,
+        [OP_KV_STORE] = &cpu_kv_store,
+        [OP_COMPRESS] = &cpu_compress,
+        [OP_INDEX_QUERY] = &cpu_index_query,
+        [OP_INDEX_SELECT] = &cpu_index_select,
+        [OP_ATTEND] = &cpu_attend,
+        [OP_ROUTE] = &cpu_route,
+        [OP_FFN] = &cpu_experts,
+        [OP_EXPERTS] = &cpu_experts,
+        [OP_GATHER] = &cpu_gather,
+        [OP_ARGMAX] = &cpu_argmax,
+    };
+    return ops[kind];
+}
+
+static void pack_grid(packed_grid *grid)
+{
+    for (int entry = 0; entry < 256; entry++) {
+        for (int i = 0; i < 8; i++)
+            grid->planes[i / 4][entry] |= iq2_xxs_grid[entry][i] / 16 << 2 * (i % 4);
+        uint64_t both = grid->planes[0][entry] | (uint64_t)grid->planes[1][entry] << 32;
+        for (int r = 0; r < 4; r++)
+            grid->placed[r][entry] = both << 8 * r;
+    }
+}
+
+bool cpu_open_with(const cpu_kernels *kernels, int n_threads, backend **out, error *err)
+{
+    cpu_device *cpu = calloc(1, sizeof *cpu);
+    if (!cpu)
+        return error_no_memory(err);
+    int n_cores = host_core_count("");
+    cpu->kernels = kernels;
+    cpu->n_threads = n_threads ? n_threads : MIN_OF(n_cores, POOL_MAX_THREADS);
+    if (!pool_open(cpu->n_threads, &cpu->pool, err)) {
+        free(cpu);
+        return false;
+    }
+    pack_grid(&cpu->grid);
+    cpu->base.api = &cpu_backend;
+    device_info *device = &cpu->base.device;
+    *device = (device_info){.memory_bytes = host_memory_bytes(""), .prefill_rows = PREFILL_ROWS};
+    char processor[64];
+    host_processor_name(processor, sizeof processor);
+    snprintf(device->description, sizeof device->description, "%s, %d thread%s, %s", processor,
+             cpu->n_threads, cpu->n_threads == 1 ? "" : "s", kernels->name);
+    *out = &cpu->base;
+    return true;
+}
+
+static bool open_device(const backend_options *options, backend **out, error *err)
+{
+    return cpu_open_with(&exact_kernels, options->n_threads, out, err);
+}
+
+static void close_device(backend *b)
+{
+    cpu_device *cpu = (cpu_device *)b;
+    cpu_memory_free(cpu);
+    pool_close(cpu->pool);
+    free(cpu);
+}
+
+static bool check_shapes(const plan *p, error *err)
+{
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
+        int width = 0;
+        if (o->kind == OP_KV_STORE)
+            width = o->kv_store.window.row.width;
+        else if (o->kind == OP_COMPRESS)
+            width = o->compress.rows.row.width;
+        else if (o->kind == OP_INDEX_QUERY)
+            width = p->values[o->in[0]].width / o->index_query.n_heads;
+        else if (o->kind == OP_INDEX_SELECT)
+            width = o->index_select.keys.row.width;
+        if (width > MAX_ROW_WIDTH)
+            return error_set(err, ERR_UNSUPPORTED,
+                             "%s in layer %d has heads of %d values; the CPU takes at most %d",
+                             op_name(o->kind), o->layer, width, MAX_ROW_WIDTH);
+    }
+    return true;
+}
+
+static bool measure(backend *b, const plan *p, const backend_limits *limits, backend_needs *needs,
+                    error *err)
+{
+    return check_shapes(p, err) && cpu_memory_measure((cpu_device *)b, p, limits, needs, err);
+}
+
+static bool load(backend *b, const plan *p, const backend_limits *limits, progress report,
+                 error *err)
+{
+    cpu_device *cpu = (cpu_device *)b;
+    cpu_memory_free(cpu);
+    cpu->plan = p;
+    cpu->limits = *limits;
+    if (check_shapes(p, err) && cpu_memory_allocate(cpu, report, err))
+        return true;
+    cpu_memory_free(cpu);
+    return false;
+}
+
+static bool map_page(backend *b, int slot, int index, int page, error *err)
+{
+    cpu_device *cpu = (cpu_device *)b;
+    cpu_memory *memory = &cpu->memory;
+    assert(slot < cpu->limits.n_slots && index < memory->pages_per_slot &&
+           page < cpu->limits.n_pages);
+    if (!memory->pages[page])
+        memory->pages[page] = calloc(MAX_OF(cpu->plan->page_bytes, 1), 1);
+    if (!memory->pages[page])
+        return error_no_memory(err);
+    memory->page_tables[(size_t)slot * memory->pages_per_slot + index] = memory->pages[page];
+    return true;
+}
+
+static uint8_t *locate(const cpu_device *cpu, region r)
+{
+    const cpu_memory *memory = &cpu->memory;
+    if (r.kind == REGION_VALUE) {
+        assert(cpu->plan->values[r.index].kept);
+        return memory->values + memory->value_offsets[r.index] + r.offset;
+    }
+    if (r.kind == REGION_PAGE) {
+        assert(memory->pages[r.index] && r.offset + r.size_bytes <= cpu->plan->page_bytes);
+        return memory->pages[r.index] + r.offset;
+    }
+    assert(r.index < cpu->limits.n_slots && r.offset + r.size_bytes <= cpu->plan->ring_bytes);
+    return memory->rings + (size_t)r.index * cpu->plan->ring_bytes + r.offset;
+}
+
+static bool read_region(backend *b, region from, void *out, error *err)
+{
+    (void)err;
+    memcpy(out, locate((cpu_device *)b, from), from.size_bytes);
+    return true;
+}
+
+static bool write_region(backend *b, region to, const void *data, error *err)
+{
+    (void)err;
+    memcpy(locate((cpu_device *)b, to), data, to.size_bytes);
+    return true;
+}
+
+/* The calling thread is one of the workers, so the work is done in wait(). */
+static bool submit(backend *b, const step *s, error *err)
+{
+    (void)err;
+    cpu_device *cpu = (cpu_device *)b;
+    assert(s->n_rows <= cpu->limits.n_rows && s->n_outputs <= cpu->limits.n_outputs);
+    cpu->step = s;
+    return true;
+}
+
+static void set_rotations(const void *context, int row, int thread)
+{
+    (void)thread;
+    const cpu_device *cpu = context;
+    for (int i = 0; i < cpu->plan->n_ropes; i++)
+        rotation_set(&cpu->memory.turns[row * cpu->plan->n_ropes + i], &cpu->plan->ropes[i],
+                     cpu->step->rows[row].position);
+}
+
+static void run_row(const void *context, int row, int thread)
+{
+    (void)thread;
+    const op_call *call = context;
+    cpu_op_of(call->op->kind)->run_row(call, row);
+}
+
+static op_call call_of(const cpu_device *cpu, const op *o)
+{
+    int n_rows = op_is_per_output(cpu->plan, o) ? cpu->step->n_outputs : cpu->step->n_rows;
+    return (op_call){cpu, cpu->plan, o, n_rows, cpu->limits.max_tokens};
+}
+
+static bool run_step(backend *b, error *err)
+{
+    (void)err;
+    const cpu_device *cpu = (cpu_device *)b;
+    const plan *p = cpu->plan;
+    double *seconds = cpu->step->op_seconds;
+    pool_run(cpu->pool, cpu->step->n_rows, set_rotations, cpu);
+    for (int i = 0; i < p->n_ops; i++) {
+        op_call call = call_of(cpu, &p->ops[i]);
+        const cpu_op *handler = cpu_op_of(call.op->kind);
+        double start = seconds ? clock_seconds() : 0;
+        if (handler->run_row)
+            pool_run(cpu->pool, call.n_rows, run_row, &call);
+        else if (call.n_rows > 0)
+            handler->run(&call);
+        if (seconds)
+            seconds[i] += clock_seconds() - start;
+    }
+    for (int i = 0; i < p->n_ops; i++)
+        if (p->ops[i].kind == OP_KV_STORE) {
+            op_call call = call_of(cpu, &p->ops[i]);
+            cpu_commit_window(&call);
+        }
+    return true;
+}
+
+const backend_api cpu_backend = {
+    .name = "cpu",
+    .open = open_device,
+    .close = close_device,
+    .measure = measure,
+    .load = load,
+    .map_page = map_page,
+    .read = read_region,
+    .write = write_region,
+    .submit = submit,
+    .wait = run_step,
+    .measure_bandwidth = cpu_measure_bandwidth,
+};

@@ -1,0 +1,135 @@
+/* The CPU back end interprets the plan op by op, and cuts each op into tasks for the pool. The
+ * weights stay in the file's mapping. A row's arithmetic depends neither on the other rows nor on
+ * the number of threads, and is the same in decode and prefill steps. */
+#ifndef RORQUAL_BACKEND_CPU_CPU_H
+#define RORQUAL_BACKEND_CPU_CPU_H
+
+#include "backend/backend.h"
+#include "backend/cpu/floats.h"
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/pool.h"
+#include "base/util.h"
+
+/* Everything that a step needs, allocated at load. */
+typedef struct {
+    uint8_t *block; /* holds all but the offsets, the rings and the pages themselves */
+    uint8_t *values, *shared_scratch, *thread_scratch;
+    uint8_t *window_rows; /* each window's rows of this step, which enter its ring at the end */
+    rotation *turns;      /* [limits.n_rows][n_ropes] */
+    size_t *value_offsets, *window_offsets; /* by value; by ring */
+    size_t thread_scratch_bytes;
+    uint8_t *rings;        /* [n_slots][ring_bytes] */
+    uint8_t **pages;       /* [n_pages]; NULL until mapped */
+    uint8_t **page_tables; /* [n_slots][pages_per_slot] */
+    int pages_per_slot;
+} cpu_memory;
+
+typedef struct {
+    backend base;
+    const cpu_kernels *kernels;
+    thread_pool *pool;
+    int n_threads;
+    packed_grid grid;
+    const plan *plan;
+    backend_limits limits;
+    cpu_memory memory;
+    const step *step;
+} cpu_device;
+
+/* An op at work, or at its largest while its scratch is measured. */
+typedef struct {
+    const cpu_device *cpu;
+    const plan *plan;
+    const op *op;
+    int n_rows;     /* of the step, or its outputs */
+    int max_tokens; /* in one sequence */
+} op_call;
+
+/* Hands out aligned pieces of a block, or only counts if there is none. */
+typedef struct {
+    uint8_t *block;
+    size_t used_bytes;
+} carver;
+
+static inline void *carve(carver *c, size_t count, size_t element_bytes)
+{
+    size_t offset = c->used_bytes;
+    c->used_bytes += round_up(count * element_bytes, 128);
+    return c->block ? c->block + offset : NULL;
+}
+
+typedef struct {
+    /* Either `run` does the whole op, or `run_row` is a task for each row. */
+    void (*run)(const op_call *call);
+    void (*run_row)(const op_call *call, int row);
+    /* Carves what the op takes of the shared scratch and of each thread's. May be NULL. */
+    void (*measure)(const op_call *call, carver *shared, carver *own);
+} cpu_op;
+
+extern const cpu_op cpu_input, cpu_embed, cpu_norm, cpu_route, cpu_gather, cpu_argmax; /* rows.c */
+extern const cpu_op cpu_hc_pre, cpu_hc_post;           /* streams.c */
+extern const cpu_op cpu_project, cpu_experts;          /* products.c */
+extern const cpu_op cpu_kv_store, cpu_compress;        /* caches.c */
+extern const cpu_op cpu_index_query, cpu_index_select; /* indexer.c */
+extern const cpu_op cpu_attend;                        /* attention.c */
+
+static inline int value_width(const op_call *call, value v)
+{
+    return call->plan->values[v].width;
+}
+
+/* Floats or integers. */
+static inline void *value_row(const op_call *call, value v, int row)
+{
+    const cpu_memory *memory = &call->cpu->memory;
+    return memory->values + memory->value_offsets[v] + (size_t)row * value_width(call, v) * 4;
+}
+
+static inline const step_row *row_of(const op_call *call, int row)
+{
+    return &call->cpu->step->rows[row];
+}
+
+static inline const rotation *rotation_of(const op_call *call, int rope, int row)
+{
+    return &call->cpu->memory.turns[row * call->plan->n_ropes + rope];
+}
+
+static inline carver shared_scratch(const op_call *call)
+{
+    return (carver){call->cpu->memory.shared_scratch, 0};
+}
+
+static inline carver thread_scratch(const op_call *call, int thread)
+{
+    const cpu_memory *memory = &call->cpu->memory;
+    return (carver){memory->thread_scratch + thread * memory->thread_scratch_bytes, 0};
+}
+
+/* products.c: out[i] = weights[i] x for each of the call's rows. `x` and each `out` are dense.
+ * It carves `shared` on from where the caller left it, and all of each thread's scratch. */
+void cpu_multiply(const op_call *call, const project_op *project, const float *x, float *const *out,
+                  carver *shared);
+void cpu_multiply_measure(const op_call *call, const project_op *project, carver *shared,
+                          carver *own);
+
+/* caches.c: the rows that step row `row` sees. */
+void cpu_window_rows(const op_call *call, const ring_cache *window, int row, int first, int n,
+                     const uint8_t **rows);
+uint8_t *cpu_paged_row(const op_call *call, const paged_cache *cache, int row, int index);
+/* After the step's last op. */
+void cpu_commit_window(const op_call *kv_store);
+
+/* memory.c. On failure cpu_memory_free() is still due. */
+bool cpu_memory_measure(const cpu_device *cpu, const plan *p, const backend_limits *limits,
+                        backend_needs *needs, error *err);
+bool cpu_memory_allocate(cpu_device *cpu, progress report, error *err);
+void cpu_memory_free(cpu_device *cpu);
+bool cpu_measure_bandwidth(backend *b, double *bytes_per_second, error *err);
+
+/* cpu.c */
+const cpu_op *cpu_op_of(op_kind kind);
+/* cpu_backend.open(), with the kernels chosen by the caller. */
+bool cpu_open_with(const cpu_kernels *kernels, int n_threads, backend **out, error *err);
+
+#endif

@@ -1,0 +1,188 @@
+/* The indexer: its queries, the scores of all visible keys, and the choice of the best. */
+#include "backend/cpu/cpu.h"
+
+#include "base/half.h"
+
+#include <string.h>
+
+enum { TASK_HEADS = 8, TASK_PAGES = 4, DIGIT_BITS = 11, N_DIGITS = 1 << DIGIT_BITS };
+
+static void query_task(const void *context, int task, int thread)
+{
+    (void)thread;
+    const op_call *call = context;
+    const index_query_op *q = &call->op->index_query;
+    int tasks_per_row = DIV_UP(q->n_heads, TASK_HEADS);
+    int row = task / tasks_per_row;
+    int first = task % tasks_per_row * TASK_HEADS;
+    int width = value_width(call, call->op->in[0]) / q->n_heads;
+    row_layout layout = row_layout_of(ROW_FP4, width, 0);
+    for (size_t h = first; h < (size_t)MIN_OF(first + TASK_HEADS, q->n_heads); h++) {
+        float *head = (float *)value_row(call, call->op->out[0], row) + h * width;
+        uint8_t packed[MAX_ROW_WIDTH];
+        memcpy(head, (float *)value_row(call, call->op->in[0], row) + h * width,
+               width * sizeof *head);
+        floats_rotate(head, width, rotation_of(call, q->rope, row), 1);
+        floats_hadamard(head, width);
+        row_pack(&layout, head, packed);
+        row_unpack(&layout, packed, head);
+    }
+}
+
+static void query(const op_call *call)
+{
+    int tasks_per_row = DIV_UP(call->op->index_query.n_heads, TASK_HEADS);
+    pool_run(call->cpu->pool, call->n_rows * tasks_per_row, query_task, call);
+}
+
+/* Rows are taken in batches, so that their scores need little memory at any depth. */
+typedef struct {
+    const op_call *call;
+    const cpu_kernels *kernels;
+    int first_row, batch_rows;
+    int task_keys;
+    size_t score_stride, prepared_bytes;
+    float *scores;     /* [batch_rows][score_stride] */
+    uint8_t *prepared; /* [batch_rows][prepared_bytes] */
+    int n_rows;        /* in this batch */
+} select_job;
+
+static select_job carve_job(const op_call *call, carver *shared)
+{
+    const index_select_op *s = &call->op->index_select;
+    select_job job = {
+        .call = call,
+        .batch_rows = MIN_OF(call->n_rows, MAX_OF(DECODE_ROWS, call->cpu->n_threads)),
+        .task_keys = TASK_PAGES * PAGE_TOKENS / s->keys.ratio,
+        .score_stride = round_up((size_t)(call->max_tokens / s->keys.ratio), 32),
+        .prepared_bytes = round_up(value_width(call, call->op->in[0]) * sizeof(float), 64),
+    };
+    job.scores = carve(shared, job.batch_rows * job.score_stride, sizeof(float));
+    job.prepared = carve(shared, (size_t)job.batch_rows, job.prepared_bytes);
+    return job;
+}
+
+static int visible_keys(const select_job *job, int i)
+{
+    return (row_of(job->call, job->first_row + i)->position + 1) /
+           job->call->op->index_select.keys.ratio;
+}
+
+/* None, while all that are visible are chosen. */
+static int keys_to_score(const select_job *job, int i)
+{
+    return visible_keys(job, i) > job->call->op->index_select.top_k ? visible_keys(job, i) : 0;
+}
+
+static index_queries queries_of(const select_job *job, int i)
+{
+    const op *o = job->call->op;
+    return (index_queries){.heads = value_row(job->call, o->in[0], job->first_row + i),
+                           .head_weights = value_row(job->call, o->in[1], job->first_row + i),
+                           .n_heads = o->index_select.n_heads,
+                           .key = o->index_select.keys.row,
+                           .prepared = job->prepared + i * job->prepared_bytes};
+}
+
+static void prepare_task(const void *context, int i, int thread)
+{
+    (void)thread;
+    const select_job *job = context;
+    index_queries queries = queries_of(job, i);
+    if (keys_to_score(job, i) > 0)
+        job->kernels->prepare_queries(&queries);
+}
+
+/* Neighbouring tasks are different rows on the same keys, which are then in cache. */
+static void score_task(const void *context, int task, int thread)
+{
+    (void)thread;
+    const select_job *job = context;
+    const paged_cache *keys = &job->call->op->index_select.keys;
+    int i = task % job->n_rows;
+    int first = task / job->n_rows * job->task_keys;
+    int end = MIN_OF(first + job->task_keys, keys_to_score(job, i));
+    int per_page = PAGE_TOKENS / keys->ratio;
+    index_queries queries = queries_of(job, i);
+    for (int c = first; c < end; c += per_page)
+        job->kernels->score_keys(&queries, cpu_paged_row(job->call, keys, job->first_row + i, c),
+                                 MIN_OF(per_page, end - c),
+                                 job->scores + i * job->score_stride + c);
+}
+
+/* An integer that sorts as the score does. */
+static uint32_t rank_of(float score)
+{
+    uint32_t bits = float_to_bits(score + 0.0F); /* -0 becomes 0 */
+    return bits ^ (-(bits >> 31) | 1U << 31);
+}
+
+/* Finds the rank of the k-th best digit by digit, and how many of that rank are among the best. */
+static uint32_t find_threshold(const float *scores, int n, int k, int *n_equal)
+{
+    uint32_t threshold = 0;
+    uint32_t known = 0;
+    for (int shift = 2 * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        int counts[N_DIGITS] = {0};
+        for (int c = 0; c < n; c++)
+            if ((rank_of(scores[c]) & known) == threshold)
+                counts[rank_of(scores[c]) >> shift & (N_DIGITS - 1)]++;
+        uint32_t digit = N_DIGITS - 1;
+        for (; counts[digit] < k; digit--)
+            k -= counts[digit];
+        threshold |= digit << shift;
+        known |= (N_DIGITS - 1U) << shift;
+    }
+    *n_equal = k;
+    return threshold;
+}
+
+static void choose_task(const void *context, int i, int thread)
+{
+    (void)thread;
+    const select_job *job = context;
+    const float *scores = job->scores + i * job->score_stride;
+    int32_t *chosen = value_row(job->call, job->call->op->out[0], job->first_row + i);
+    int top_k = job->call->op->index_select.top_k;
+    int n = keys_to_score(job, i);
+    if (n == 0) {
+        for (int c = 0; c < top_k; c++)
+            chosen[c] = c;
+        return;
+    }
+    int n_equal = 0;
+    uint32_t threshold = find_threshold(scores, n, top_k, &n_equal);
+    for (int c = 0; c < n; c++)
+        if (rank_of(scores[c]) > threshold || (rank_of(scores[c]) == threshold && n_equal-- > 0))
+            *chosen++ = c;
+}
+
+static void select_keys(const op_call *call)
+{
+    const index_select_op *s = &call->op->index_select;
+    thread_pool *pool = call->cpu->pool;
+    carver shared = shared_scratch(call);
+    select_job job = carve_job(call, &shared);
+    bool suits = s->keys.row.format == ROW_FP4 && s->keys.row.width == FAST_INDEX_WIDTH &&
+                 s->n_heads % INDEX_HEADS == 0;
+    job.kernels = suits ? call->cpu->kernels : &exact_kernels;
+    for (; job.first_row < call->n_rows; job.first_row += job.batch_rows) {
+        job.n_rows = MIN_OF(job.batch_rows, call->n_rows - job.first_row);
+        int most_keys = 0;
+        for (int i = 0; i < job.n_rows; i++)
+            most_keys = MAX_OF(most_keys, keys_to_score(&job, i));
+        if (job.kernels->prepare_queries)
+            pool_run(pool, job.n_rows, prepare_task, &job);
+        pool_run(pool, job.n_rows * DIV_UP(most_keys, job.task_keys), score_task, &job);
+        pool_run(pool, job.n_rows, choose_task, &job);
+    }
+}
+
+static void measure_select(const op_call *call, carver *shared, carver *own)
+{
+    (void)own;
+    carve_job(call, shared);
+}
+
+const cpu_op cpu_index_query = {.run = query};
+const cpu_op cpu_index_select = {.run = select_keys, .measure = measure_select};

@@ -1,0 +1,81 @@
+/* The inner loops, which are all that the exact path and the fast paths do not share. Each runs on
+ * one thread. No result depends on how many rows, inputs or heads a call is given. */
+#ifndef RORQUAL_BACKEND_CPU_KERNELS_H
+#define RORQUAL_BACKEND_CPU_KERNELS_H
+
+#include "gguf/tensor.h"
+#include "plan/cache.h"
+
+enum {
+    PANEL_ROWS = 32,        /* most weight rows in one product */
+    FAST_COLUMNS = 256,     /* the fast kernels take rows that are a multiple of this */
+    QUANTISED_BYTES = 352,  /* of FAST_COLUMNS input values, or of as many unpacked weights */
+    FAST_INDEX_WIDTH = 128, /* the only indexer that they take */
+    MIX_HEADS = 4,          /* they take attention heads in multiples of this */
+    INDEX_HEADS = 16,       /* and indexer heads in multiples of this */
+};
+
+/* iq2_xxs_grid with two bits for each magnitude: values 0 to 3 in one byte, the rest in another. */
+typedef struct {
+    uint8_t planes[2][256];
+    uint64_t placed[4][256]; /* [r]: the two bytes as bytes r and 4 + r */
+} packed_grid;
+
+/* out[i * out_stride + r] = weight row r . input i. */
+typedef struct {
+    tensor_type type;
+    const uint8_t *weights;
+    size_t row_bytes;
+    int n_rows, n_columns;
+    const uint8_t *inputs; /* floats, or quantised if the kernels do that for this type */
+    size_t input_bytes;    /* from one input to the next */
+    const int32_t *picks;  /* input i is number picks[i]; NULL for number i */
+    int n_inputs;
+    float *out;
+    size_t out_stride;
+    const packed_grid *grid;
+    void *scratch; /* product_scratch_bytes(), aligned to 64 */
+} product;
+
+static inline size_t product_scratch_bytes(int n_columns)
+{
+    return ((size_t)n_columns / FAST_COLUMNS + 1) * PANEL_ROWS * QUANTISED_BYTES;
+}
+
+/* sums[h] += the sum over r of weights[h * weight_stride + r] * rows[r]. */
+typedef struct {
+    const float *weights, *rows;
+    float *sums;
+    size_t weight_stride, row_stride; /* the second is also that of the sums */
+    int n_heads, n_rows, width;
+} row_mix;
+
+/* The indexer's queries of one position. */
+typedef struct {
+    const float *heads, *head_weights;
+    int n_heads;
+    row_layout key;
+    void *prepared; /* as large as `heads`, and aligned to 64 */
+} index_queries;
+
+typedef struct {
+    const char *name;
+    /* Rounds `n` inputs to bytes, laid out for weights of a block type. NULL to use floats. */
+    void (*quantise)(tensor_type type, const float *x, int n, void *out);
+    void (*multiply)(const product *p);
+    void (*unpack_row)(const row_layout *layout, const uint8_t *row, float *values);
+    /* x = exp(x - shift), where no x is above the shift. Returns the sum. */
+    float (*exponentiate)(float *x, int n, float shift);
+    void (*mix_rows)(const row_mix *mix);
+    void (*prepare_queries)(const index_queries *queries); /* may be NULL */
+    void (*score_keys)(const index_queries *queries, const uint8_t *keys, int n, float *scores);
+} cpu_kernels;
+
+extern const cpu_kernels exact_kernels;
+
+enum { MAX_KERNEL_SETS = 4 };
+
+/* The fast kernels that this processor can run, best first. Returns how many: at least one. */
+int cpu_fast_kernels(const cpu_kernels *sets[MAX_KERNEL_SETS]);
+
+#endif

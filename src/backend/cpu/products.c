@@ -1,0 +1,375 @@
+/* The matrix products: projections, and experts. A plain FFN is one expert that every row uses. */
+#include "backend/cpu/cpu.h"
+
+#include <string.h>
+
+enum {
+    TASKS_PER_THREAD = 8,
+    TASK_BYTES = 512 << 10, /* of weights at most, so that threads end together */
+    QUANTISE_COLUMNS = 8 * FAST_COLUMNS,
+};
+
+/* Rows of activations, in the form in which the kernels multiply them with one type of weight. */
+typedef struct {
+    const cpu_kernels *kernels;
+    tensor_type type;
+    const float *floats;
+    uint8_t *quantised; /* NULL if the kernels take the floats */
+    int width;
+} operand;
+
+static const cpu_kernels *kernels_for(const op_call *call, const tensor *weight)
+{
+    return weight->n_columns % FAST_COLUMNS == 0 ? call->cpu->kernels : &exact_kernels;
+}
+
+static bool is_quantised_for(const op_call *call, const tensor *weight)
+{
+    return kernels_for(call, weight)->quantise && type_lookup(weight->type)->block_values > 1;
+}
+
+static size_t quantised_bytes(int64_t n_columns)
+{
+    return (size_t)n_columns / FAST_COLUMNS * QUANTISED_BYTES;
+}
+
+static operand carve_operand(const op_call *call, const tensor *weight, int n_groups, size_t n_rows,
+                             carver *shared)
+{
+    operand x = {kernels_for(call, weight), weight->type, .width = (int)weight->n_columns};
+    x.width *= n_groups;
+    if (is_quantised_for(call, weight))
+        x.quantised = carve(shared, n_rows, quantised_bytes(x.width));
+    return x;
+}
+
+static void quantise_task(const void *context, int task, int thread)
+{
+    (void)thread;
+    const operand *x = context;
+    int tasks_per_row = DIV_UP(x->width, QUANTISE_COLUMNS);
+    int column = task % tasks_per_row * QUANTISE_COLUMNS;
+    int64_t first = (int64_t)(task / tasks_per_row) * x->width + column;
+    x->kernels->quantise(x->type, x->floats + first, MIN_OF(QUANTISE_COLUMNS, x->width - column),
+                         x->quantised + quantised_bytes(first));
+}
+
+static void set_operand(const op_call *call, operand *x, const float *floats, int n_rows)
+{
+    x->floats = floats;
+    if (x->quantised)
+        pool_run(call->cpu->pool, n_rows * DIV_UP(x->width, QUANTISE_COLUMNS), quantise_task, x);
+}
+
+/* A product of weight rows from `first` on, counted through all matrices, with the operand's rows
+ * from `first_input` on and its columns from `column` on. */
+static product product_of(const op_call *call, const tensor *weight, int64_t first,
+                          const operand *x, int first_input, int64_t column)
+{
+    product p = {.type = weight->type,
+                 .weights = weight->data + first * weight->row_bytes,
+                 .row_bytes = weight->row_bytes,
+                 .n_columns = (int)weight->n_columns,
+                 .grid = &call->cpu->grid};
+    int64_t start = (int64_t)first_input * x->width + column;
+    p.inputs = x->quantised ? x->quantised + quantised_bytes(start) : (void *)(x->floats + start);
+    p.input_bytes = x->quantised ? quantised_bytes(x->width) : x->width * sizeof(float);
+    return p;
+}
+
+/* Whole panels if there is work enough. Many inputs need a whole panel to pay for reading them. */
+static int rows_per_task(const op_call *call, size_t all_bytes, size_t row_bytes)
+{
+    size_t bytes = MIN_OF(all_bytes / call->cpu->n_threads / TASKS_PER_THREAD, TASK_BYTES);
+    int n_rows = (int)(bytes / row_bytes);
+    if (n_rows >= PANEL_ROWS || call->n_rows > DECODE_ROWS)
+        return MAX_OF(n_rows / PANEL_ROWS, 1) * PANEL_ROWS;
+    return MAX_OF(n_rows / 4, 1) * 4;
+}
+
+typedef struct {
+    const op_call *call;
+    const project_op *project;
+    float *const *out;
+    operand x[OP_MAX_OUTPUTS];
+    int task_rows[OP_MAX_OUTPUTS];
+    int tasks_per_group[OP_MAX_OUTPUTS];
+    int task_inputs, n_input_runs;
+} project_job;
+
+static void project_task(const void *context, int task, int thread)
+{
+    const project_job *job = context;
+    int n_groups = job->project->n_groups;
+    int first_input = task % job->n_input_runs * job->task_inputs;
+    int w = 0;
+    for (task /= job->n_input_runs; task >= job->tasks_per_group[w] * n_groups; w++)
+        task -= job->tasks_per_group[w] * n_groups;
+    const tensor *weight = job->project->weights[w];
+    int group = task / job->tasks_per_group[w];
+    int group_rows = (int)weight->n_rows / n_groups;
+    int first = group * group_rows + task % job->tasks_per_group[w] * job->task_rows[w];
+    int end = MIN_OF(first + job->task_rows[w], (group + 1) * group_rows);
+    for (; first < end; first += PANEL_ROWS) {
+        product p = product_of(job->call, weight, first, &job->x[w], first_input,
+                               group * weight->n_columns);
+        p.n_rows = MIN_OF(PANEL_ROWS, end - first);
+        p.n_inputs = MIN_OF(job->task_inputs, job->call->n_rows - first_input);
+        p.out_stride = (size_t)weight->n_rows;
+        p.out = job->out[w] + first_input * p.out_stride + first;
+        p.scratch = thread_scratch(job->call, thread).block;
+        job->x[w].kernels->multiply(&p);
+    }
+}
+
+/* The first of the weights that has the same type, and so the same operand. */
+static int first_of_type(const project_op *project, int w)
+{
+    int first = 0;
+    while (project->weights[first]->type != project->weights[w]->type)
+        first++;
+    return first;
+}
+
+void cpu_multiply(const op_call *call, const project_op *project, const float *x, float *const *out,
+                  carver *shared)
+{
+    project_job job = {.call = call, .project = project, .out = out};
+    size_t all_bytes = 0;
+    for (int w = 0; w < project->n_weights; w++)
+        all_bytes += project->weights[w]->size_bytes;
+    int n_tasks = 0;
+    for (int w = 0; w < project->n_weights; w++) {
+        const tensor *weight = project->weights[w];
+        job.x[w] = job.x[first_of_type(project, w)];
+        if (first_of_type(project, w) == w) {
+            job.x[w] = carve_operand(call, weight, project->n_groups, (size_t)call->n_rows, shared);
+            set_operand(call, &job.x[w], x, call->n_rows);
+        }
+        job.task_rows[w] = rows_per_task(call, all_bytes, weight->row_bytes);
+        job.tasks_per_group[w] = DIV_UP((int)weight->n_rows / project->n_groups, job.task_rows[w]);
+        n_tasks += job.tasks_per_group[w] * project->n_groups;
+    }
+    /* Short matrices are shared out by input as well. */
+    int wanted_runs = DIV_UP(call->cpu->n_threads * TASKS_PER_THREAD, MAX_OF(n_tasks, 1));
+    job.task_inputs = (int)round_up((size_t)DIV_UP(call->n_rows, wanted_runs), DECODE_ROWS);
+    job.n_input_runs = DIV_UP(call->n_rows, job.task_inputs);
+    pool_run(call->cpu->pool, n_tasks * job.n_input_runs, project_task, &job);
+}
+
+void cpu_multiply_measure(const op_call *call, const project_op *project, carver *shared,
+                          carver *own)
+{
+    for (int w = 0; w < project->n_weights; w++)
+        if (first_of_type(project, w) == w)
+            carve_operand(call, project->weights[w], project->n_groups, (size_t)call->n_rows,
+                          shared);
+    carve(own, product_scratch_bytes((int)project->weights[0]->n_columns), 1);
+}
+
+static void project(const op_call *call)
+{
+    float *out[OP_MAX_OUTPUTS] = {NULL};
+    for (int w = 0; w < call->op->project.n_weights; w++)
+        out[w] = value_row(call, call->op->out[w], 0);
+    carver shared = shared_scratch(call);
+    cpu_multiply(call, &call->op->project, value_row(call, call->op->in[0], 0), out, &shared);
+}
+
+static void measure_project(const op_call *call, carver *shared, carver *own)
+{
+    cpu_multiply_measure(call, &call->op->project, shared, own);
+}
+
+/* A use is one row's choice of one expert. Uses are sorted by expert, so that an expert's weights
+ * are read and unpacked once for all of its rows. */
+typedef struct {
+    int expert, first_use, n_uses;
+} expert_batch;
+
+typedef struct {
+    const op_call *call;
+    int n_uses, n_batches;
+    expert_batch *batches;
+    int *counts;        /* by expert */
+    int32_t *use_rows;  /* by use */
+    float *use_weights; /* by use */
+    float *hidden;      /* [n_uses][rows of gate] */
+    operand for_gate, for_up, for_down;
+    int task_rows, tasks_per_batch;
+} experts_job;
+
+typedef struct {
+    void *product_scratch;
+    float *panel; /* [n_uses][PANEL_ROWS] */
+} experts_scratch;
+
+static experts_job carve_experts(const op_call *call, carver *shared)
+{
+    const ffn_op *ffn = &call->op->ffn;
+    int n_used = call->op->kind == OP_EXPERTS ? value_width(call, call->op->in[1]) : 1;
+    experts_job job = {.call = call, .n_uses = call->n_rows * n_used};
+    size_t n_uses = (size_t)job.n_uses;
+    job.batches = carve(shared, n_uses, sizeof *job.batches);
+    job.counts = carve(shared, (size_t)ffn->gate->n_matrices, sizeof *job.counts);
+    job.use_rows = carve(shared, n_uses, sizeof *job.use_rows);
+    job.use_weights = carve(shared, n_uses, sizeof *job.use_weights);
+    job.hidden = carve(shared, n_uses * ffn->gate->n_rows, sizeof *job.hidden);
+    job.for_gate = carve_operand(call, ffn->gate, 1, (size_t)call->n_rows, shared);
+    if (ffn->up->type != ffn->gate->type)
+        job.for_up = carve_operand(call, ffn->up, 1, (size_t)call->n_rows, shared);
+    job.for_down = carve_operand(call, ffn->down, 1, n_uses, shared);
+    return job;
+}
+
+static experts_scratch carve_experts_scratch(const experts_job *job, carver *own)
+{
+    const ffn_op *ffn = &job->call->op->ffn;
+    int n_columns = (int)MAX_OF(ffn->gate->n_columns, ffn->down->n_columns);
+    experts_scratch scratch = {carve(own, product_scratch_bytes(n_columns), 1), NULL};
+    scratch.panel = carve(own, (size_t)job->n_uses * PANEL_ROWS, sizeof(float));
+    return scratch;
+}
+
+static void sort_uses(experts_job *job)
+{
+    const op_call *call = job->call;
+    bool routed = call->op->kind == OP_EXPERTS;
+    const int32_t *ids = routed ? value_row(call, call->op->in[1], 0) : NULL;
+    const float *weights = routed ? value_row(call, call->op->in[2], 0) : NULL;
+    int n_experts = (int)call->op->ffn.gate->n_matrices;
+    memset(job->counts, 0, n_experts * sizeof *job->counts);
+    for (int i = 0; i < job->n_uses; i++)
+        job->counts[routed ? ids[i] : 0]++;
+    for (int expert = 0, first = 0; expert < n_experts; expert++) {
+        int n = job->counts[expert];
+        if (n > 0)
+            job->batches[job->n_batches++] = (expert_batch){expert, first, n};
+        job->counts[expert] = first;
+        first += n;
+    }
+    for (int i = 0; i < job->n_uses; i++) {
+        int use = job->counts[routed ? ids[i] : 0]++;
+        job->use_rows[use] = i / (job->n_uses / call->n_rows);
+        job->use_weights[use] = routed ? weights[i] : 1;
+    }
+}
+
+/* Writes up to a panel of the expert's rows from `first` on, for each of its uses. The down
+ * operand has a row for each use; the others have one for each of the step's rows. */
+static int multiply_panel(const experts_job *job, const expert_batch *batch, const tensor *weight,
+                          const operand *x, int first, int end, product destination)
+{
+    bool by_use = x == &job->for_down;
+    product p = product_of(job->call, weight, batch->expert * weight->n_rows + first, x,
+                           by_use ? batch->first_use : 0, 0);
+    p.picks = by_use ? NULL : job->use_rows + batch->first_use;
+    p.n_rows = MIN_OF(PANEL_ROWS, end - first);
+    p.n_inputs = batch->n_uses;
+    p.out = destination.out;
+    p.out_stride = destination.out_stride;
+    p.scratch = destination.scratch;
+    x->kernels->multiply(&p);
+    return p.n_rows;
+}
+
+/* The comparisons let NaN through. */
+static void swiglu(float *gates, const float *ups, int n, float limit)
+{
+    for (int i = 0; i < n; i++) {
+        float gate = gates[i] > limit ? limit : gates[i];
+        float up = fabsf(ups[i]) > limit ? copysignf(limit, ups[i]) : ups[i];
+        gates[i] = gate * sigmoid(gate) * up;
+    }
+}
+
+static void hidden_task(const void *context, int task, int thread)
+{
+    const experts_job *job = context;
+    const ffn_op *ffn = &job->call->op->ffn;
+    const expert_batch *batch = &job->batches[task / job->tasks_per_batch];
+    carver own = thread_scratch(job->call, thread);
+    experts_scratch scratch = carve_experts_scratch(job, &own);
+    size_t width = (size_t)ffn->gate->n_rows;
+    float *hidden = job->hidden + batch->first_use * width;
+    int start = task % job->tasks_per_batch * job->task_rows;
+    int end = MIN_OF(start + job->task_rows, (int)width);
+    product gates = {.out_stride = width, .scratch = scratch.product_scratch};
+    product ups = {.out = scratch.panel, .out_stride = PANEL_ROWS, .scratch = gates.scratch};
+    /* One matrix after the other, so that memory is read in long runs. */
+    for (int first = start; first < end; first += PANEL_ROWS) {
+        gates.out = hidden + first;
+        multiply_panel(job, batch, ffn->gate, &job->for_gate, first, end, gates);
+    }
+    for (int first = start; first < end; first += PANEL_ROWS) {
+        int n = multiply_panel(job, batch, ffn->up, &job->for_up, first, end, ups);
+        for (size_t i = 0; i < (size_t)batch->n_uses; i++)
+            swiglu(hidden + i * width + first, ups.out + i * PANEL_ROWS, n, ffn->limit);
+    }
+}
+
+/* A task owns some columns of the result, and adds the experts to them in the order of their ids,
+ * which no other row can change. */
+static void down_task(const void *context, int task, int thread)
+{
+    const experts_job *job = context;
+    const op_call *call = job->call;
+    const op *o = call->op;
+    carver own = thread_scratch(call, thread);
+    experts_scratch scratch = carve_experts_scratch(job, &own);
+    int start = task * job->task_rows;
+    int end = MIN_OF(start + job->task_rows, (int)o->ffn.down->n_rows);
+    for (int row = 0; row < call->n_rows; row++) {
+        float *out = (float *)value_row(call, o->out[0], row) + start;
+        if (o->in[3])
+            memcpy(out, (float *)value_row(call, o->in[3], row) + start,
+                   (end - start) * sizeof *out);
+        else
+            memset(out, 0, (end - start) * sizeof *out);
+    }
+    product y = {
+        .out = scratch.panel, .out_stride = PANEL_ROWS, .scratch = scratch.product_scratch};
+    for (const expert_batch *batch = job->batches; batch < job->batches + job->n_batches; batch++)
+        for (int first = start; first < end; first += PANEL_ROWS) {
+            int n = multiply_panel(job, batch, o->ffn.down, &job->for_down, first, end, y);
+            for (int i = 0; i < batch->n_uses; i++) {
+                int use = batch->first_use + i;
+                float *out = value_row(call, o->out[0], job->use_rows[use]);
+                floats_add_scaled(out + first, y.out + (size_t)i * PANEL_ROWS,
+                                  job->use_weights[use], n);
+            }
+        }
+}
+
+static void experts(const op_call *call)
+{
+    const ffn_op *ffn = &call->op->ffn;
+    carver shared = shared_scratch(call);
+    experts_job job = carve_experts(call, &shared);
+    const float *x = value_row(call, call->op->in[0], 0);
+    sort_uses(&job);
+    set_operand(call, &job.for_gate, x, call->n_rows);
+    if (ffn->up->type == ffn->gate->type)
+        job.for_up = job.for_gate;
+    else
+        set_operand(call, &job.for_up, x, call->n_rows);
+
+    size_t pair_bytes = ffn->gate->row_bytes + ffn->up->row_bytes;
+    job.task_rows = rows_per_task(call, job.n_batches * ffn->gate->n_rows * pair_bytes, pair_bytes);
+    job.tasks_per_batch = DIV_UP((int)ffn->gate->n_rows, job.task_rows);
+    pool_run(call->cpu->pool, job.n_batches * job.tasks_per_batch, hidden_task, &job);
+
+    set_operand(call, &job.for_down, job.hidden, job.n_uses);
+    job.task_rows =
+        rows_per_task(call, ffn->down->n_rows * ffn->down->row_bytes, ffn->down->row_bytes);
+    pool_run(call->cpu->pool, DIV_UP((int)ffn->down->n_rows, job.task_rows), down_task, &job);
+}
+
+static void measure_experts(const op_call *call, carver *shared, carver *own)
+{
+    experts_job job = carve_experts(call, shared);
+    carve_experts_scratch(&job, own);
+}
+
+const cpu_op cpu_project = {.run = project, .measure = measure_project};
+const cpu_op cpu_experts = {.run = experts, .measure = measure_experts};
