@@ -1,0 +1,38 @@
+/* Reads an architecture's keys and tensors. It goes on after a problem and reports them all in one
+ * message, so a model's code needs no error handling until binder_finish(). */
+#ifndef RORQUAL_MODEL_BINDER_H
+#define RORQUAL_MODEL_BINDER_H
+
+#include "gguf/gguf.h"
+
+enum { BINDER_NO_LAYER = -1 };
+
+typedef struct {
+    const gguf *file;
+    const char *architecture; /* the prefix of its keys */
+    int layer;                /* gives tensor names the prefix "blk.N." */
+    int n_problems, n_listed;
+    char problems[640];
+} binder;
+
+void binder_complain(binder *b, const char *format, ...) __attribute__((format(printf, 2, 3)));
+bool binder_finish(const binder *b, error *err);
+
+const gguf_value *binder_find(const binder *b, const char *key);
+
+/* After a problem these return `min`. A single value serves for every index. */
+int bind_integer(binder *b, const char *key, int min, int max);
+int bind_integer_at(binder *b, const char *key, int index, int min, int max);
+float bind_number(binder *b, const char *key, double min, double max);
+float bind_number_at(binder *b, const char *key, int index, double min, double max);
+/* For a key that may be absent, but that has only one value that rorqual implements. */
+void bind_constant(binder *b, const char *key, int expected);
+
+/* After a problem these return NULL. */
+const tensor *bind_vector(binder *b, const char *name, int length); /* F32 */
+const tensor *bind_matrix(binder *b, const char *name, int n_columns, int n_rows);
+const tensor *bind_matrices(binder *b, const char *name, int n_columns, int n_rows, int n_matrices);
+/* I32, with every entry in [0, limit). */
+const tensor *bind_index_table(binder *b, const char *name, int n_columns, int n_rows, int limit);
+
+#endif

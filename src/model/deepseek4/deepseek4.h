@@ -1,0 +1,61 @@
+/* DeepSeek V4: its shape (shape.c), its weights by role (weights.c), its pass (forward.c). */
+#ifndef RORQUAL_MODEL_DEEPSEEK4_DEEPSEEK4_H
+#define RORQUAL_MODEL_DEEPSEEK4_DEEPSEEK4_H
+
+#include "model/binder.h"
+#include "plan/plan.h"
+
+enum {
+    V4_MAX_LAYERS = 128,
+    V4_SPARSE_RATIO = 4,  /* overlapping groups, of which an indexer selects some */
+    V4_DENSE_RATIO = 128, /* all groups are attended to */
+};
+
+typedef struct {
+    int n_layers, width, n_vocab, max_context_tokens;
+    int n_heads, head_width, query_rank, n_output_groups, output_rank, window_tokens;
+    int n_index_heads, index_width, index_top_k;
+    int n_experts, n_experts_used, expert_width, n_hash_layers;
+    int n_sinkhorn_rounds;
+    float eps, hc_eps, route_scale;
+    rope_table plain_rope, stretched_rope; /* for layers without and with a compressor */
+    int ratio[V4_MAX_LAYERS];              /* 0 for no compressor */
+    float swiglu_limit[V4_MAX_LAYERS];
+} v4_shape;
+
+typedef struct {
+    const tensor *kv, *gate, *ape;
+    norm_op norm;
+} v4_compressor;
+
+/* What a layer lacks is NULL. */
+typedef struct {
+    const tensor *q_a, *q_b, *kv, *sinks, *output_a, *output_b;
+    norm_op q_norm, kv_norm;
+    v4_compressor compressor, index_compressor;
+    const tensor *index_q_b, *index_head_weights;
+} v4_attention;
+
+typedef struct {
+    const tensor *router;
+    route_op route;
+    ffn_op shared, routed;
+} v4_experts;
+
+typedef struct {
+    hc_pre_op before_attention, before_experts;
+    v4_attention attention;
+    v4_experts experts;
+} v4_layer;
+
+typedef struct {
+    const tensor *embedding, *output;
+    hc_pre_op head;
+    v4_layer layers[V4_MAX_LAYERS];
+} v4_weights;
+
+/* Both leave their problems in the binder. The second needs a shape that had none. */
+void v4_read_shape(binder *b, v4_shape *shape);
+void v4_bind_weights(binder *b, const v4_shape *shape, v4_weights *weights);
+
+#endif

@@ -1,0 +1,96 @@
+/* DeepSeek V4's forward pass. Neighbouring ops that do not depend on each other may overlap on a
+ * GPU, so the order within a layer is chosen for that. */
+#include "model/architectures.h"
+#include "model/deepseek4/deepseek4.h"
+#include "plan/build.h"
+
+#include <stdlib.h>
+
+static value attention(plan *p, const v4_shape *s, const v4_attention *w, int rope, value x)
+{
+    enum { Q, KV, POOL_KV, POOL_GATE, KEY_KV, KEY_GATE, HEAD_WEIGHTS, N_PARTS };
+    const v4_compressor *pool = &w->compressor, *key = &w->index_compressor;
+    const tensor *weights[N_PARTS] = {
+        w->q_a, w->kv, pool->kv, pool->gate, key->kv, key->gate, w->index_head_weights};
+    value part[N_PARTS];
+    op_project_many(p, weights, N_PARTS, x, part);
+
+    value low_query = op_norm(p, w->q_norm, part[Q]);
+    value index_heads = w->index_q_b ? op_project(p, w->index_q_b, low_query) : NO_VALUE;
+
+    attend_op attend = {.sinks = w->sinks, .n_heads = s->n_heads, .eps = s->eps, .rope = rope};
+    attend.window = op_kv_store(p, w->kv_norm, rope, s->window_tokens, part[KV]);
+    if (pool->kv)
+        attend.compressed =
+            op_compress(p, pool->ape, pool->norm, rope, ROW_FP8, part[POOL_KV], part[POOL_GATE]);
+
+    value selection = NO_VALUE;
+    if (w->index_q_b) {
+        index_select_op select = {.n_heads = s->n_index_heads, .top_k = s->index_top_k};
+        select.keys =
+            op_compress(p, key->ape, key->norm, rope, ROW_FP4, part[KEY_KV], part[KEY_GATE]);
+        value queries = op_index_query(p, (index_query_op){s->n_index_heads, rope}, index_heads);
+        /* The model scales the head weights by a positive constant, which changes no ranking. */
+        selection = op_index_select(p, select, queries, part[HEAD_WEIGHTS]);
+    }
+
+    value heads = op_attend(p, attend, op_project(p, w->q_b, low_query), selection);
+    value low_output = op_project_grouped(p, w->output_a, s->n_output_groups, heads);
+    return op_project(p, w->output_b, low_output);
+}
+
+static value experts(plan *p, const v4_experts *w, value x)
+{
+    expert_choice choice = op_route(p, w->route, op_project(p, w->router, x));
+    value shared = op_ffn(p, w->shared, x);
+    return op_experts(p, w->routed, choice, x, shared);
+}
+
+static value layer(plan *p, const v4_shape *s, const v4_layer *w, int rope, value streams)
+{
+    hc_input in = op_hc_pre(p, w->before_attention, streams);
+    streams = op_hc_post(p, streams, attention(p, s, &w->attention, rope, in.x), in.mix);
+    in = op_hc_pre(p, w->before_experts, streams);
+    return op_hc_post(p, streams, experts(p, &w->experts, in.x), in.mix);
+}
+
+static bool forward(plan *p, const v4_shape *s, const v4_weights *w, error *err)
+{
+    int plain = plan_add_rope(p, &s->plain_rope);
+    int stretched = plan_add_rope(p, &s->stretched_rope);
+    p->layer = -1;
+    value streams = op_embed(p, (embed_op){w->embedding, HC_STREAMS});
+    for (int i = 0; i < s->n_layers; i++) {
+        p->layer = i;
+        streams = layer(p, s, &w->layers[i], s->ratio[i] ? stretched : plain, streams);
+    }
+    p->layer = -1;
+    value x = op_hc_pre(p, w->head, op_gather(p, streams)).x;
+    p->logits = plan_keep(p, op_project(p, w->output, x));
+    p->best_token = plan_keep(p, op_argmax(p, p->logits));
+    return plan_finish(p, err);
+}
+
+bool deepseek4_describe(model *m, error *err)
+{
+    binder b = {.file = m->file, .architecture = m->architecture};
+    v4_shape shape;
+    v4_read_shape(&b, &shape);
+    if (!binder_finish(&b, err))
+        return false;
+    m->n_vocab = shape.n_vocab;
+    m->max_context_tokens = shape.max_context_tokens;
+    m->n_layers = shape.n_layers;
+    m->width = shape.width;
+    m->n_heads = shape.n_heads;
+    m->n_experts = shape.n_experts;
+    m->n_experts_used = shape.n_experts_used;
+
+    v4_weights *weights = calloc(1, sizeof *weights);
+    if (!weights)
+        return error_no_memory(err);
+    v4_bind_weights(&b, &shape, weights);
+    bool ok = binder_finish(&b, err) && forward(&m->plan, &shape, weights, err);
+    free(weights);
+    return ok;
+}

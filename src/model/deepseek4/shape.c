@@ -1,0 +1,121 @@
+#include "model/deepseek4/deepseek4.h"
+
+#include <math.h>
+
+/* Far above every published shape, and low enough that products of two fit an int. */
+enum {
+    MAX_WIDTH = 1 << 15,
+    MAX_HEADS = 1024,
+    MAX_HEAD_WIDTH = 1024,
+    MAX_WINDOW = 4096,
+    MAX_EXPERTS = 4096,
+    MAX_EXPERTS_USED = 32,
+    MAX_VOCAB = 1 << 20,
+    MAX_CONTEXT = 1 << 24, /* positions are exact in float32 */
+    MAX_SINKHORN_ROUNDS = 100,
+    GATING_ROOT_OF_SOFTPLUS = 4,
+};
+
+/* Angles reach a million radians, so the last bit of a frequency shows. Each step here is rounded
+ * to float32 as in DeepSeek's own code. */
+static rope_table plain_rope(int n_pairs, float base)
+{
+    rope_table table = {.n_pairs = n_pairs};
+    for (int i = 0; i < n_pairs; i++) {
+        double exponent = (float)i / (float)n_pairs;
+        table.frequency[i] = 1 / (float)pow(base, exponent);
+    }
+    return table;
+}
+
+/* The pair that turns `n_turns` times over the context that the model was first trained on. */
+static double pair_turning(double n_turns, int n_pairs, double base, int context_tokens)
+{
+    return n_pairs * log(context_tokens / (2 * M_PI * n_turns)) / log(base);
+}
+
+/* YaRN, without its change of magnitude. */
+static rope_table stretched_rope(binder *b, int n_pairs)
+{
+    float base = bind_number(b, "attention.compress_rope_freq_base", 2, 1e12);
+    float factor = bind_number(b, "rope.scaling.factor", 1, 1e6);
+    int context = bind_integer(b, "rope.scaling.original_context_length", 1, MAX_CONTEXT);
+    float fast = bind_number(b, "rope.scaling.yarn_beta_fast", 1e-3, 1e6);
+    float slow = bind_number(b, "rope.scaling.yarn_beta_slow", 1e-3, 1e6);
+    float low = (float)fmax(floor(pair_turning(fast, n_pairs, base, context)), 0);
+    float high = (float)fmin(ceil(pair_turning(slow, n_pairs, base, context)), 2 * n_pairs - 1);
+    rope_table table = plain_rope(n_pairs, base);
+    for (int i = 0; i < n_pairs; i++) {
+        float smooth = 1 - fminf(fmaxf(((float)i - low) / fmaxf(high - low, 0.001F), 0), 1);
+        /* Volatile, so that no compiler fuses a product into the sum. */
+        volatile float slowed = table.frequency[i] / factor * (1 - smooth);
+        volatile float kept = table.frequency[i] * smooth;
+        table.frequency[i] = slowed + kept;
+    }
+    return table;
+}
+
+static void read_attention(binder *b, v4_shape *s)
+{
+    s->n_heads = bind_integer(b, "attention.head_count", 1, MAX_HEADS);
+    s->head_width = bind_integer(b, "attention.key_length", 1, MAX_HEAD_WIDTH);
+    s->query_rank = bind_integer(b, "attention.q_lora_rank", 1, MAX_WIDTH);
+    s->n_output_groups = bind_integer(b, "attention.output_group_count", 1, MAX_HEADS);
+    s->output_rank = bind_integer(b, "attention.output_lora_rank", 1, MAX_WIDTH);
+    s->window_tokens = bind_integer(b, "attention.sliding_window", 1, MAX_WINDOW);
+    s->n_index_heads = bind_integer(b, "attention.indexer.head_count", 1, MAX_HEADS);
+    s->index_width = bind_integer(b, "attention.indexer.key_length", FP4_BLOCK, MAX_HEAD_WIDTH);
+    s->index_top_k = bind_integer(b, "attention.indexer.top_k", 1, MAX_WIDTH);
+    bind_constant(b, "attention.head_count_kv", 1);
+    int n_rotary = bind_integer(b, "rope.dimension_count", 2, 2 * ROPE_MAX_PAIRS);
+    s->plain_rope = plain_rope(n_rotary / 2, bind_number(b, "rope.freq_base", 2, 1e12));
+    s->stretched_rope = stretched_rope(b, n_rotary / 2);
+    if (b->n_problems > 0)
+        return;
+    if (s->n_heads % s->n_output_groups != 0)
+        binder_complain(b, "%d heads do not make %d output groups", s->n_heads, s->n_output_groups);
+    if (n_rotary % 2 != 0 || n_rotary >= s->head_width ||
+        (s->head_width - n_rotary) % FP8_BLOCK != 0)
+        binder_complain(b, "a head of %d values is not blocks of %d and %d rotary values",
+                        s->head_width, FP8_BLOCK, n_rotary);
+    if (n_rotary > s->index_width || (s->index_width & (s->index_width - 1)) != 0)
+        binder_complain(b, "the indexer's key length %d is not a power of two from %d up",
+                        s->index_width, n_rotary);
+}
+
+static void read_experts(binder *b, v4_shape *s)
+{
+    s->n_experts = bind_integer(b, "expert_count", 1, MAX_EXPERTS);
+    s->n_experts_used = bind_integer(b, "expert_used_count", 1, MAX_EXPERTS_USED);
+    s->expert_width = bind_integer(b, "expert_feed_forward_length", 1, MAX_WIDTH);
+    s->n_hash_layers = bind_integer(b, "hash_layer_count", 0, V4_MAX_LAYERS);
+    s->route_scale = bind_number(b, "expert_weights_scale", 0, 1e3);
+    bind_constant(b, "expert_shared_count", 1);
+    bind_constant(b, "expert_weights_norm", 1);
+    bind_constant(b, "expert_gating_func", GATING_ROOT_OF_SOFTPLUS);
+    if (b->n_problems == 0 && s->n_experts_used > s->n_experts)
+        binder_complain(b, "it uses %d of %d experts", s->n_experts_used, s->n_experts);
+}
+
+void v4_read_shape(binder *b, v4_shape *shape)
+{
+    shape->n_layers = bind_integer(b, "block_count", 1, V4_MAX_LAYERS);
+    shape->width = bind_integer(b, "embedding_length", 1, MAX_WIDTH);
+    shape->n_vocab = bind_integer(b, "vocab_size", 1, MAX_VOCAB);
+    shape->max_context_tokens = bind_integer(b, "context_length", 2, MAX_CONTEXT);
+    shape->eps = bind_number(b, "attention.layer_norm_rms_epsilon", 1e-30, 1);
+    shape->hc_eps = bind_number(b, "hyper_connection.epsilon", 1e-30, 1);
+    shape->n_sinkhorn_rounds =
+        bind_integer(b, "hyper_connection.sinkhorn_iterations", 1, MAX_SINKHORN_ROUNDS);
+    bind_constant(b, "hyper_connection.count", HC_STREAMS);
+    read_attention(b, shape);
+    read_experts(b, shape);
+    for (int i = 0; i < shape->n_layers; i++) {
+        int ratio = bind_integer_at(b, "attention.compress_ratios", i, 0, V4_DENSE_RATIO);
+        if (ratio != 0 && ratio != V4_SPARSE_RATIO && ratio != V4_DENSE_RATIO)
+            binder_complain(b, "a layer has the compression ratio %d, not 0, %d or %d", ratio,
+                            V4_SPARSE_RATIO, V4_DENSE_RATIO);
+        shape->ratio[i] = ratio;
+        shape->swiglu_limit[i] = bind_number_at(b, "swiglu_clamp_exp", i, 1e-3, 1e30);
+    }
+}
