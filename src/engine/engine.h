@@ -24,8 +24,10 @@ typedef struct {
 /* Everything is counted before anything is allocated. */
 typedef struct {
     const char *backend;
+    bool exact;
     device_info device;
     backend_limits limits; /* max_tokens is the context */
+    int prefill_rows;
     uint64_t budget_bytes;
     uint64_t weight_bytes, scratch_bytes, load_bytes;
     uint64_t ring_bytes;     /* of all sequences */
@@ -50,6 +52,8 @@ void engine_close(engine *e); /* takes NULL; ends its sequences */
 const model *engine_model(const engine *e);
 const memory_plan *engine_memory(const engine *e);
 int engine_context_tokens(const engine *e);
+/* Refuses a token that is not in the vocabulary. Any thread. */
+bool engine_check_tokens(const engine *e, const int32_t *tokens, int n_tokens, error *err);
 
 /* An empty sequence, or NULL if all n_sequences are in use. */
 sequence *sequence_open(engine *e);
@@ -57,7 +61,7 @@ void sequence_close(sequence *s); /* takes NULL */
 int sequence_length(const sequence *s);
 
 /* Forgets the tokens from `length` on. Fails, changing nothing, if that is neither 0 nor within
- * DECODE_ROWS of the longest that the sequence has been. */
+ * DECODE_ROWS of the longest that the sequence has been, or reaches into cached state. */
 bool sequence_roll_back(sequence *s, int length, error *err);
 
 typedef struct {

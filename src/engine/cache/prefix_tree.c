@@ -1,0 +1,212 @@
+#include "engine/cache/prefix_tree.h"
+
+#include "base/buffer.h"
+#include "base/util.h"
+
+#include <stdlib.h>
+
+static size_t size_of_stop(const prefix_tree *t, int end)
+{
+    return snapshot_bytes(&engine_model(t->engine)->plan, end);
+}
+
+static bool is_along(const prefix_node *node, const int32_t *tokens, int n_tokens)
+{
+    int start = node->parent->end;
+    return node->end <= n_tokens &&
+           memcmp(node->tokens, tokens + start, (size_t)(node->end - start) * sizeof *tokens) == 0;
+}
+
+static void prune(prefix_tree *t, prefix_node *node)
+{
+    while (node->parent && !node->first_child && !node->snapshot) {
+        prefix_node *parent = node->parent, **link = &parent->first_child;
+        while (*link != node)
+            link = &(*link)->next_sibling;
+        *link = node->next_sibling;
+        if (node->page >= 0)
+            engine_release_page(t->engine, node->page);
+        free(node);
+        node = parent;
+    }
+}
+
+static void drop_stop(prefix_tree *t, size_t index)
+{
+    prefix_node *node = t->stops[index];
+    t->stops[index] = t->stops[--t->n_stops];
+    t->snapshot_bytes -= size_of_stop(t, node->end);
+    free(node->snapshot);
+    node->snapshot = NULL;
+    node->lasting = false;
+    prune(t, node);
+}
+
+static bool any_stop(const prefix_tree *t, const prefix_node *node)
+{
+    return node != t->pinned;
+}
+
+static bool is_leaf(const prefix_tree *t, const prefix_node *node)
+{
+    return any_stop(t, node) && !node->first_child;
+}
+
+static bool is_idle_leaf(const prefix_tree *t, const prefix_node *node)
+{
+    int page = node->page >= 0 ? node->page : node->parent->page;
+    return is_leaf(t, node) && page >= 0 && !engine_page_is_shared(t->engine, page);
+}
+
+static bool drop_oldest(prefix_tree *t, bool (*may_go)(const prefix_tree *, const prefix_node *))
+{
+    size_t oldest = t->n_stops;
+    for (size_t i = 0; i < t->n_stops; i++)
+        if (may_go(t, t->stops[i]) &&
+            (oldest == t->n_stops || t->stops[i]->last_used < t->stops[oldest]->last_used))
+            oldest = i;
+    if (oldest == t->n_stops)
+        return false;
+    drop_stop(t, oldest);
+    return true;
+}
+
+/* A sequence keeps the pages that it uses, whatever the tree lets go. */
+static bool release_pages(void *tree)
+{
+    return drop_oldest(tree, is_idle_leaf) || drop_oldest(tree, is_leaf);
+}
+
+void prefix_tree_init(prefix_tree *t, engine *e, uint64_t snapshot_limit)
+{
+    *t = (prefix_tree){.engine = e, .root = {.page = -1}, .snapshot_limit = snapshot_limit};
+    engine_set_reclaimer(e, (page_reclaimer){release_pages, t});
+}
+
+void prefix_tree_free(prefix_tree *t)
+{
+    while (t->n_stops > 0)
+        drop_stop(t, t->n_stops - 1);
+    free(t->stops);
+    engine_set_reclaimer(t->engine, (page_reclaimer){0});
+}
+
+prefix_match prefix_tree_match(prefix_tree *t, const int32_t *tokens, int n_tokens)
+{
+    prefix_match match = {&t->root, &t->root};
+    for (const prefix_node *parent = NULL; parent != match.last_page;) {
+        parent = match.last_page;
+        for (prefix_node *node = parent->first_child; node; node = node->next_sibling) {
+            if (!is_along(node, tokens, n_tokens))
+                continue;
+            if (node->page >= 0)
+                match.last_page = node;
+            if (node->snapshot && node->end > match.stop->end)
+                match.stop = node;
+        }
+    }
+    return match;
+}
+
+bool prefix_tree_lend_pages(const prefix_node *node, int n_pages, sequence *s, error *err)
+{
+    int *pages = calloc((size_t)n_pages + 1, sizeof *pages);
+    if (!pages)
+        return error_no_memory(err);
+    for (; node->parent; node = node->parent)
+        if (node->end <= n_pages * PAGE_TOKENS)
+            pages[node->parent->end / PAGE_TOKENS] = node->page;
+    bool ok = sequence_roll_back(s, 0, err);
+    for (int i = 0; ok && i < n_pages; i++)
+        ok = sequence_add_shared_page(s, pages[i], err);
+    free(pages);
+    return ok;
+}
+
+bool prefix_tree_resume(prefix_tree *t, prefix_node *stop, sequence *s, error *err)
+{
+    stop->last_used = ++t->clock;
+    t->pinned = stop; /* restoring may need a page, and that may evict */
+    bool ok = prefix_tree_lend_pages(stop, stop->end / PAGE_TOKENS, s, err) &&
+              sequence_restore(s, stop->end, stop->snapshot, err);
+    t->pinned = NULL;
+    return ok;
+}
+
+static prefix_node *child_ending(prefix_node *parent, sequence *s, const int32_t *tokens, int end)
+{
+    prefix_node *node = parent->first_child;
+    while (node && !(node->end == end && is_along(node, tokens, end)))
+        node = node->next_sibling;
+    if (node)
+        return node;
+    node = calloc(1, sizeof *node);
+    if (!node)
+        return NULL;
+    node->parent = parent;
+    node->end = end;
+    node->page = end % PAGE_TOKENS ? -1 : sequence_share_page(s, parent->end / PAGE_TOKENS);
+    memcpy(node->tokens, tokens + parent->end, (size_t)(end - parent->end) * sizeof *tokens);
+    node->next_sibling = parent->first_child;
+    parent->first_child = node;
+    return node;
+}
+
+static bool add_snapshot(prefix_tree *t, prefix_node *node, sequence *s, error *err)
+{
+    size_t size = size_of_stop(t, node->end);
+    uint8_t *snapshot = malloc(size + 1);
+    bool has_room = snapshot && array_reserve(&t->stops, &t->stops_capacity, t->n_stops + 1,
+                                              sizeof(prefix_node *));
+    if (!has_room || !sequence_save(s, node->end, snapshot, err)) {
+        free(snapshot);
+        prune(t, node);
+        return !has_room;
+    }
+    node->snapshot = snapshot;
+    t->stops[t->n_stops++] = node;
+    t->snapshot_bytes += size;
+    while (t->snapshot_bytes > t->snapshot_limit && drop_oldest(t, any_stop)) {
+    }
+    return true;
+}
+
+bool prefix_tree_keep(prefix_tree *t, sequence *s, const int32_t *tokens, int length, bool lasting,
+                      error *err)
+{
+    prefix_node *node = &t->root;
+    while (node->end < length) {
+        prefix_node *child = child_ending(node, s, tokens, MIN_OF(node->end + PAGE_TOKENS, length));
+        if (!child) {
+            prune(t, node);
+            return true;
+        }
+        node = child;
+    }
+    node->last_used = ++t->clock;
+    node->lasting = node->lasting || lasting;
+    return length == 0 || node->snapshot || add_snapshot(t, node, s, err);
+}
+
+static bool is_ancestor(const prefix_node *node, const prefix_node *of)
+{
+    while (of->end > node->end)
+        of = of->parent;
+    return of == node;
+}
+
+void prefix_tree_thin(prefix_tree *t, const int32_t *tokens, int n_tokens, int from, int to,
+                      void (*dropped)(void *context, int end), void *context)
+{
+    prefix_match match = prefix_tree_match(t, tokens, n_tokens);
+    /* The last stop stays, and with it the path that is_ancestor() walks. */
+    to = MIN_OF(to, match.stop->end);
+    for (size_t i = t->n_stops; i-- > 0;) {
+        const prefix_node *node = t->stops[i];
+        if (node->lasting || node->end < from || node->end >= to ||
+            !is_along(node, tokens, n_tokens) || !is_ancestor(node->parent, match.stop))
+            continue;
+        dropped(context, node->end);
+        drop_stop(t, i);
+    }
+}

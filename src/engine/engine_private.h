@@ -1,0 +1,35 @@
+/* Shared by engine.c (loading and steps), sequence.c (pages and snapshots) and bench.c. */
+#ifndef RORQUAL_ENGINE_ENGINE_PRIVATE_H
+#define RORQUAL_ENGINE_ENGINE_PRIVATE_H
+
+#include "engine/state.h"
+
+struct sequence {
+    engine *engine; /* NULL while the slot is free */
+    int slot;
+    int length;
+    int shortest; /* that it can roll back to */
+    int *pages;
+    int n_pages;
+};
+
+struct engine {
+    const model *model;
+    backend *backend;
+    memory_plan memory;
+    sequence sequences[ENGINE_MAX_SEQUENCES];
+
+    int *page_tables; /* behind each sequence's `pages` */
+    int *page_users;
+    int *free_pages; /* a stack, so that a page is used again before a new one takes memory */
+    int n_free_pages;
+    page_reclaimer reclaimer;
+
+    step_row *rows;
+    int32_t *outputs, *best_tokens;
+    int n_outputs;
+    float *logits;      /* one row */
+    double *op_seconds; /* if set, steps are profiled into it */
+};
+
+#endif

@@ -1,0 +1,210 @@
+#include "base/util.h"
+#include "engine/engine_private.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+static region page_region(const engine *e, int page)
+{
+    return (region){.kind = REGION_PAGE, .index = page, .size_bytes = e->model->plan.page_bytes};
+}
+
+bool sequence_read_page(sequence *s, int index, uint8_t *bytes, error *err)
+{
+    backend *b = s->engine->backend;
+    region from = page_region(s->engine, s->pages[index]);
+    return from.size_bytes == 0 || b->api->read(b, from, bytes, err);
+}
+
+void engine_release_page(engine *e, int page)
+{
+    if (--e->page_users[page] == 0)
+        e->free_pages[e->n_free_pages++] = page;
+}
+
+bool engine_page_is_shared(const engine *e, int page)
+{
+    return e->page_users[page] > 1;
+}
+
+int engine_pages_used(const engine *e)
+{
+    return e->memory.limits.n_pages - e->n_free_pages;
+}
+
+void engine_set_reclaimer(engine *e, page_reclaimer reclaimer)
+{
+    e->reclaimer = reclaimer;
+}
+
+int sequence_share_page(sequence *s, int index)
+{
+    assert((index + 1) * PAGE_TOKENS <= s->length);
+    s->shortest = MAX_OF(s->shortest, (index + 1) * PAGE_TOKENS);
+    s->engine->page_users[s->pages[index]]++;
+    return s->pages[index];
+}
+
+bool sequence_add_shared_page(sequence *s, int page, error *err)
+{
+    backend *b = s->engine->backend;
+    if (!b->api->map_page(b, s->slot, s->n_pages, page, err))
+        return false;
+    s->engine->page_users[page]++;
+    s->pages[s->n_pages++] = page;
+    return true;
+}
+
+static bool add_free_page(sequence *s, error *err)
+{
+    engine *e = s->engine;
+    while (e->n_free_pages == 0)
+        if (!e->reclaimer.release || !e->reclaimer.release(e->reclaimer.context))
+            return error_set(err, ERR_MEMORY,
+                             "the sequences together need more than the %d tokens that fit in "
+                             "memory; run fewer or shorter ones",
+                             e->memory.limits.n_pages * PAGE_TOKENS);
+    if (!sequence_add_shared_page(s, e->free_pages[e->n_free_pages - 1], err))
+        return false;
+    e->n_free_pages--;
+    return true;
+}
+
+bool sequence_add_stored_page(sequence *s, const uint8_t *bytes, error *err)
+{
+    if (!add_free_page(s, err))
+        return false;
+    backend *b = s->engine->backend;
+    region to = page_region(s->engine, s->pages[s->n_pages - 1]);
+    return to.size_bytes == 0 || b->api->write(b, to, bytes, err);
+}
+
+static void drop_pages_from(sequence *s, int index)
+{
+    while (s->n_pages > index)
+        engine_release_page(s->engine, s->pages[--s->n_pages]);
+}
+
+bool sequence_reserve(sequence *s, int length, error *err)
+{
+    int context = engine_context_tokens(s->engine);
+    if (length > context)
+        return error_set(err, ERR_CONTEXT,
+                         "%d tokens do not fit the context of %d; use fewer, or a larger --ctx",
+                         length, context);
+    while (s->n_pages * PAGE_TOKENS < length)
+        if (!add_free_page(s, err))
+            return false;
+    return true;
+}
+
+sequence *sequence_open(engine *e)
+{
+    size_t table_length = DIV_UP((size_t)engine_context_tokens(e), PAGE_TOKENS);
+    for (int slot = 0; slot < e->memory.limits.n_slots; slot++) {
+        sequence *s = &e->sequences[slot];
+        if (s->engine)
+            continue;
+        *s = (sequence){.engine = e, .slot = slot, .pages = e->page_tables + slot * table_length};
+        return s;
+    }
+    return NULL;
+}
+
+void sequence_close(sequence *s)
+{
+    if (!s)
+        return;
+    drop_pages_from(s, 0);
+    s->engine = NULL;
+}
+
+int sequence_length(const sequence *s)
+{
+    return s->length;
+}
+
+bool sequence_roll_back(sequence *s, int length, error *err)
+{
+    if (length != 0 && (length < s->shortest || length > s->length))
+        return error_set(err, ERR_INPUT,
+                         "a sequence of %d tokens cannot roll back to %d, only as far as %d",
+                         s->length, length, s->shortest);
+    drop_pages_from(s, DIV_UP(length, PAGE_TOKENS));
+    s->length = length;
+    s->shortest = MIN_OF(s->shortest, length);
+    return true;
+}
+
+static int first_needed(const ring_cache *ring, int length)
+{
+    return MAX_OF(0, length - length % ring->group - ring->history);
+}
+
+static size_t ring_part_bytes(const plan *p, int length)
+{
+    size_t bytes = 0;
+    for (const ring_cache *ring = p->rings; ring < p->rings + p->n_rings; ring++)
+        bytes += (size_t)(length - first_needed(ring, length)) * (size_t)ring->row.size_bytes;
+    return bytes;
+}
+
+size_t snapshot_bytes(const plan *p, int length)
+{
+    return ring_part_bytes(p, length) + (length % PAGE_TOKENS ? p->page_bytes : 0);
+}
+
+/* Reads the needed rows into `to`, or else writes them from `from`. */
+static bool transfer_rings(sequence *s, int length, uint8_t *to, const uint8_t *from, error *err)
+{
+    backend *b = s->engine->backend;
+    const plan *p = &s->engine->model->plan;
+    size_t at = 0;
+    for (const ring_cache *ring = p->rings; ring < p->rings + p->n_rings; ring++)
+        for (int position = first_needed(ring, length); position < length;) {
+            int row = position % ring->capacity;
+            int n_rows = MIN_OF(length - position, ring->capacity - row);
+            size_t row_bytes = (size_t)ring->row.size_bytes;
+            region run = {REGION_RINGS, s->slot, ring->offset + row * row_bytes,
+                          n_rows * row_bytes};
+            if (!(to ? b->api->read(b, run, to + at, err) : b->api->write(b, run, from + at, err)))
+                return false;
+            at += run.size_bytes;
+            position += n_rows;
+        }
+    return true;
+}
+
+bool sequence_save(sequence *s, int length, uint8_t *snapshot, error *err)
+{
+    assert(length >= s->shortest && length <= s->length);
+    uint8_t *last_page = snapshot + ring_part_bytes(&s->engine->model->plan, length);
+    return transfer_rings(s, length, snapshot, NULL, err) &&
+           (length % PAGE_TOKENS == 0 ||
+            sequence_read_page(s, length / PAGE_TOKENS, last_page, err));
+}
+
+bool sequence_restore(sequence *s, int length, const uint8_t *snapshot, error *err)
+{
+    assert(s->n_pages >= length / PAGE_TOKENS);
+    drop_pages_from(s, length / PAGE_TOKENS);
+    const uint8_t *last_page = snapshot + ring_part_bytes(&s->engine->model->plan, length);
+    if (!transfer_rings(s, length, NULL, snapshot, err) ||
+        (length % PAGE_TOKENS != 0 && !sequence_add_stored_page(s, last_page, err)))
+        return false;
+    s->length = s->shortest = length;
+    return true;
+}
+
+bool sequence_copy(sequence *to, sequence *from, error *err)
+{
+    const plan *p = &from->engine->model->plan;
+    uint8_t *bytes = malloc(snapshot_bytes(p, from->length) + p->page_bytes + 1);
+    bool ok = bytes || error_no_memory(err);
+    for (int i = 0; ok && i < from->length / PAGE_TOKENS; i++)
+        ok = sequence_read_page(from, i, bytes, err) && sequence_add_stored_page(to, bytes, err);
+    ok = ok && sequence_save(from, from->length, bytes, err) &&
+         sequence_restore(to, from->length, bytes, err);
+    free(bytes);
+    return ok;
+}
