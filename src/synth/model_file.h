@@ -12,10 +12,11 @@
 enum { SYNTH_FIRST_BYTE_TOKEN = 3 };
 
 typedef enum {
-    SYNTH_MICRO, /* 4 layers, one of each kind, as narrow as the formats allow: for quick tests */
+    SYNTH_MICRO, /* 4 layers of width 256, of every kind, that every back end runs */
     SYNTH_TINY,  /* 6 layers of width 512 */
     SYNTH_FLASH,
     SYNTH_PRO,
+    SYNTH_SPECK, /* 2 layers of width 32, for tests of many tokens; only the CPU need run it */
 } synth_shape;
 
 /* The first three are the published mixes; the others store every matrix in that type. */
