@@ -26,6 +26,13 @@
             fail_msg("\"%s\" is not in \"%s\"", part, text);                                       \
     } while (0)
 
+/* A fixed series for property tests; `state` starts as the seed. */
+static inline uint32_t test_random(uint64_t *state, uint32_t limit)
+{
+    *state = *state * 6364136223846793005U + 1442695040888963407U;
+    return (uint32_t)(*state >> 32) % limit;
+}
+
 /* A path in a folder that is made on first use and removed at exit. It lasts until then. */
 const char *scratch_path(const char *name);
 

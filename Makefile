@@ -1,0 +1,39 @@
+# A thin front for CMake. Pass it options with, for example, make CMAKE_FLAGS=-DRORQUAL_CUDA=OFF
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+MAKEFLAGS += --no-print-directory
+# A Homebrew that was installed a moment ago is not on the PATH yet.
+WITH_BREW = PATH="$$PATH:/opt/homebrew/bin"
+CMAKE = $(WITH_BREW) cmake
+DEMO_MODEL = build/demo.gguf
+
+.PHONY: all demo test core clean
+.NOTPARALLEL:
+
+all:
+	@tools/setup.sh check build
+	@$(CMAKE) --preset default $(CMAKE_FLAGS)
+	@$(CMAKE) --build build -j $(JOBS) --target rorqual synth_model
+
+demo:
+	@tools/setup.sh install build
+	@$(MAKE) all
+	@build/synth_model $(DEMO_MODEL) --shape tiny
+	@echo
+	@echo "This is a tiny model with random weights. It talks nonsense, but through the same code"
+	@echo "as DeepSeek V4. For a real answer: build/rorqual -m MODEL.gguf \"Your question\""
+	@echo
+	build/rorqual -m $(DEMO_MODEL) --nothink --seed 1 -n 128 "Explain superconductivity simply."
+
+test:
+	@tools/setup.sh install test
+	@$(CMAKE) --preset default -DRORQUAL_TESTS=ON $(CMAKE_FLAGS)
+	@$(CMAKE) --build build -j $(JOBS)
+	@$(WITH_BREW) ctest --test-dir build -j $(JOBS) --output-on-failure
+
+core:
+	@tools/setup.sh check core
+	@$(CMAKE) --preset core $(CMAKE_FLAGS)
+	@$(CMAKE) --build build-core -j $(JOBS)
+
+clean:
+	rm -rf build build-*

@@ -1,0 +1,119 @@
+#define _XOPEN_SOURCE 700 /* posix_openpt */
+#define _DARWIN_C_SOURCE  /* TIOCSCTTY */
+#include "support/program.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/ioctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { MAX_ARGUMENTS = 62, PATIENCE_SECONDS = 120 }; /* only a hang takes that long */
+
+static void become_program(const char *const *arguments)
+{
+    const char *all[MAX_ARGUMENTS + 2] = {BUILD_DIR "/rorqual"};
+    for (int i = 0; i < MAX_ARGUMENTS && arguments[i]; i++)
+        all[i + 1] = arguments[i];
+    /* A sanitizer's report must not pass for the exit status of a clean failure. */
+    setenv("ASAN_OPTIONS", "exitcode=99", 1);
+    setenv("UBSAN_OPTIONS", "exitcode=99", 1);
+    signal(SIGINT, SIG_DFL);
+    alarm(PATIENCE_SECONDS);
+    execv(all[0], (char *const *)all);
+    _exit(127);
+}
+
+static int wait_for(pid_t pid)
+{
+    int status = 0;
+    assert_true(pid > 0 && waitpid(pid, &status, 0) == pid);
+    return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+program_result program_run(span input, const char *const *arguments)
+{
+    static buffer out, log;
+    const char *paths[] = {scratch_write("stdin", input), scratch_path("stdout"),
+                           scratch_path("stderr")};
+    pid_t pid = fork();
+    if (pid == 0) {
+        for (int fd = 0; fd < 3; fd++)
+            dup2(open(paths[fd], fd ? O_WRONLY | O_CREAT | O_TRUNC : O_RDONLY, 0600), fd);
+        become_program(arguments);
+    }
+    int status = wait_for(pid);
+    buffer_free(&out);
+    buffer_free(&log);
+    out = read_whole_file(paths[1]);
+    log = read_whole_file(paths[2]);
+    return (program_result){status, buffer_span(&out), buffer_span(&log).data};
+}
+
+terminal terminal_start(const char *const *arguments)
+{
+    terminal t = {.fd = posix_openpt(O_RDWR | O_NOCTTY)};
+    assert_true(t.fd >= 0 && grantpt(t.fd) == 0 && unlockpt(t.fd) == 0);
+    const char *home = scratch_path("home");
+    /* Opened before the fork: while no one has this end, reading the other fails. */
+    int user_end = open(ptsname(t.fd), O_RDWR | O_NOCTTY);
+    ioctl(user_end, TIOCSWINSZ, &(struct winsize){.ws_row = 50, .ws_col = 400});
+    t.pid = fork();
+    if (t.pid == 0) {
+        close(t.fd);
+        setsid();
+        ioctl(user_end, TIOCSCTTY, 0);
+        for (int fd = 0; fd < 3; fd++)
+            dup2(user_end, fd);
+        setenv("HOME", home, 1);
+        setenv("TERM", "xterm", 1);
+        setenv("LC_ALL", "C", 1);
+        unsetenv("XDG_STATE_HOME");
+        unsetenv("NO_COLOR");
+        become_program(arguments);
+    }
+    close(user_end);
+    return t;
+}
+
+void terminal_type(const terminal *t, const char *keys)
+{
+    assert_int_equal(write(t->fd, keys, strlen(keys)), strlen(keys));
+}
+
+static bool read_screen(terminal *t)
+{
+    char block[4096];
+    ssize_t size = read(t->fd, block, sizeof block);
+    buffer_add(&t->screen, block, size > 0 ? (size_t)size : 0);
+    return size > 0;
+}
+
+const char *terminal_await(terminal *t, const char *text)
+{
+    static buffer between;
+    for (bool open = true;; open = read_screen(t)) {
+        const char *unseen = buffer_span(&t->screen).data + t->n_seen,
+                   *found = strstr(unseen, text);
+        if (found) {
+            buffer_clear(&between);
+            buffer_add(&between, unseen, (size_t)(found - unseen));
+            t->n_seen += between.size + strlen(text);
+            return between.data;
+        }
+        if (!open) {
+            fail_msg("\"%s\" never came after \"%s\"", text, unseen);
+            abort();
+        }
+    }
+}
+
+int terminal_finish(terminal *t)
+{
+    while (read_screen(t))
+        continue;
+    int status = wait_for(t->pid);
+    close(t->fd);
+    buffer_free(&t->screen);
+    return status;
+}
