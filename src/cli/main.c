@@ -85,6 +85,10 @@ int main(int argc, char **argv)
                 named ? c->name : "", named ? " " : "");
         return EXIT_USAGE;
     }
+    if (!named && find_command(o.bare_prompt)) {
+        fprintf(stderr, "rorqual: the command comes first: rorqual %s -m MODEL\n", o.prompt);
+        return EXIT_USAGE;
+    }
     if (run(c, named, &o, &err))
         return EXIT_DONE;
     fprintf(stderr, "rorqual: %s\n", err.message);

@@ -6,9 +6,18 @@
 #include <signal.h>
 #include <sys/ioctl.h>
 #include <sys/wait.h>
+#include <termios.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { MAX_ARGUMENTS = 62, PATIENCE_SECONDS = 120 }; /* only a hang takes that long */
+
+const char *scratch_model(const char *name, synth_options options)
+{
+    error err;
+    assert_ok(synth_write_model(scratch_path(name), &options, &err), &err);
+    return scratch_path(name);
+}
 
 static void become_program(const char *const *arguments)
 {
@@ -106,6 +115,19 @@ const char *terminal_await(terminal *t, const char *text)
             abort();
         }
     }
+}
+
+void terminal_await_raw_mode(const terminal *t)
+{
+#ifdef RORQUAL_LIBEDIT
+    struct termios mode;
+    for (int waited_ms = 0; tcgetattr(t->fd, &mode) == 0 && (mode.c_lflag & ICANON); waited_ms++) {
+        assert_true(waited_ms < 1000 * PATIENCE_SECONDS);
+        nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+    }
+#else
+    (void)t;
+#endif
 }
 
 int terminal_finish(terminal *t)

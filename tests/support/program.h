@@ -3,10 +3,14 @@
 #define RORQUAL_TESTS_PROGRAM_H
 
 #include "support/testing.h"
+#include "synth/model_file.h"
 
 #include <sys/types.h>
 
 #define ARGUMENTS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+/* Writes a random model, and returns scratch_path(name). */
+const char *scratch_model(const char *name, synth_options options);
 
 /* The texts last until the next run. */
 typedef struct {
@@ -31,6 +35,9 @@ void terminal_type(const terminal *t, const char *keys);
 /* Waits until the text appears after the last one awaited. Returns a copy of what came between,
  * which lasts until the next call. */
 const char *terminal_await(terminal *t, const char *text);
+
+/* libedit shows its prompt before it takes over the keys. */
+void terminal_await_raw_mode(const terminal *t);
 
 /* Waits for the program to end, and returns its status. */
 int terminal_finish(terminal *t);

@@ -275,14 +275,13 @@ bool options_parse(command_id command, int n_arguments, char **arguments, option
         if (table[i].fallback && !set_option(&table[i], table[i].fallback, out, err))
             return false;
     bool options_ended = false;
-    const char *bare_prompt = NULL;
     for (int i = 0; i < n_arguments; i++) {
         const char *argument = arguments[i];
         if (options_ended || !looks_like_option(argument)) {
-            if (command != COMMAND_CHAT || bare_prompt)
+            if (command != COMMAND_CHAT || out->bare_prompt)
                 return error_set(err, ERR_INPUT, "unexpected argument '%s'%s", argument,
-                                 bare_prompt ? "; put the whole prompt in quotes" : "");
-            bare_prompt = argument;
+                                 out->bare_prompt ? "; put the whole prompt in quotes" : "");
+            out->bare_prompt = argument;
         } else if (strcmp(argument, "--") == 0) {
             options_ended = true;
         } else {
@@ -297,9 +296,10 @@ bool options_parse(command_id command, int n_arguments, char **arguments, option
                 return false;
         }
     }
-    if (bare_prompt && out->prompt)
-        return error_set(err, ERR_INPUT, "two prompts were given: --prompt and '%s'", bare_prompt);
-    out->prompt = bare_prompt ? bare_prompt : out->prompt;
+    if (out->bare_prompt && out->prompt)
+        return error_set(err, ERR_INPUT, "two prompts were given: --prompt and '%s'",
+                         out->bare_prompt);
+    out->prompt = out->bare_prompt ? out->bare_prompt : out->prompt;
     return out->help || out->version || check_together(command, out, err);
 }
 

@@ -36,6 +36,7 @@ typedef struct {
     const char *kv_disk_dir;
     int kv_disk_space_mb;
 
+    const char *bare_prompt; /* the prompt, if it came without -p */
     const char *prompt, *prompt_file, *system, *effort;
     double temperature, top_p, min_p;
     int top_k, max_tokens;
