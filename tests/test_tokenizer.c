@@ -86,8 +86,8 @@ static void merges_by_rank_then_leftmost(void **state)
         for (int i = 0; i < 3; i++)
             buffer_format(&known[i], "%c", 'a' + i);
         for (uint32_t r = 0; r < N_RULES; r++) {
-            const char *left = known[test_random(&random, 3 + r / 3)].data;
-            const char *right = known[test_random(&random, 3 + r / 3)].data;
+            const char *left = buffer_span(&known[test_random(&random, 3 + r / 3)]).data;
+            const char *right = buffer_span(&known[test_random(&random, 3 + r / 3)]).data;
             vocabulary_file_merge(&v, span_of(left), span_of(right));
             buffer_format(&rules[r], "|%s|%s|", left, right);
             buffer_format(&known[3 + r], "%s%s", left, right);

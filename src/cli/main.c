@@ -20,19 +20,20 @@ typedef struct {
 #endif
 
 static const command commands[] = {
-    {"chat", COMMAND_CHAT, NULL, "-m MODEL [options] [\"PROMPT\"]",
+    {"chat", COMMAND_CHAT, FULL_BUILD(chat_command), "-m MODEL [options] [\"PROMPT\"]",
      "answer a prompt, or chat when there is none (the default command)"},
     {"serve", COMMAND_SERVE, NULL, "-m MODEL [options]", "serve the OpenAI and Anthropic APIs"},
-    {"inspect", COMMAND_INSPECT, NULL, "-m MODEL [options]",
+    {"inspect", COMMAND_INSPECT, inspect_command, "-m MODEL [options]",
      "show a model's shape, weight types and memory plan"},
-    {"bench", COMMAND_BENCH, NULL, "-m MODEL [options]", "measure prefill and decode speed"},
+    {"bench", COMMAND_BENCH, bench_command, "-m MODEL [options]",
+     "measure prefill and decode speed"},
     {"selftest", COMMAND_SELFTEST, NULL, "[options]",
      "check and time every op of the device against the CPU"},
-    {"logits", COMMAND_LOGITS, NULL, "-m MODEL --tokens-file IDS --out OUT.npy [options]",
+    {"logits", COMMAND_LOGITS, logits_command, "-m MODEL --tokens-file IDS --out OUT.npy [options]",
      "write the logits for a list of token ids"},
-    {"tokenize", COMMAND_TOKENIZE, NULL, "-m MODEL [options] < TEXT",
+    {"tokenize", COMMAND_TOKENIZE, FULL_BUILD(tokenize_command), "-m MODEL [options] < TEXT",
      "print the token ids of text"},
-    {"render", COMMAND_RENDER, NULL, "-m MODEL [options] < CONVERSATION",
+    {"render", COMMAND_RENDER, FULL_BUILD(render_command), "-m MODEL [options] < CONVERSATION",
      "print the prompt that a conversation becomes"},
 };
 
