@@ -27,7 +27,7 @@ static const command commands[] = {
      "show a model's shape, weight types and memory plan"},
     {"bench", COMMAND_BENCH, bench_command, "-m MODEL [options]",
      "measure prefill and decode speed"},
-    {"selftest", COMMAND_SELFTEST, NULL, "[options]",
+    {"selftest", COMMAND_SELFTEST, selftest_command, "[options]",
      "check and time every op of the device against the CPU"},
     {"logits", COMMAND_LOGITS, logits_command, "-m MODEL --tokens-file IDS --out OUT.npy [options]",
      "write the logits for a list of token ids"},
