@@ -6,7 +6,7 @@ WITH_BREW = PATH="$$PATH:/opt/homebrew/bin"
 CMAKE = $(WITH_BREW) cmake
 DEMO_MODEL = build/demo.gguf
 
-.PHONY: all demo test core clean
+.PHONY: all demo test core metal-emulated clean
 .NOTPARALLEL:
 
 all:
@@ -34,6 +34,14 @@ core:
 	@tools/setup.sh check core
 	@$(CMAKE) --preset core $(CMAKE_FLAGS)
 	@$(CMAKE) --build build-core -j $(JOBS)
+
+# The Metal back end on x86-64 Linux, with its kernels in tools/metal-emulator. See docs/metal.md.
+metal-emulated:
+	@tools/setup.sh check build
+	@$(CMAKE) -S . -B build/metal-emulated -DRORQUAL_METAL_EMULATED=ON -DRORQUAL_CUDA=OFF \
+		--no-warn-unused-cli $(CMAKE_FLAGS)
+	@$(CMAKE) --build build/metal-emulated -j $(JOBS) --target rorqual
+	@ln -sf metal-emulated/rorqual build/rorqual-metal-emulated
 
 clean:
 	rm -rf build build-*

@@ -1,0 +1,43 @@
+# cmake -DOUT=FOLDER -P embed.cmake
+#
+# Metal compiles a string, which cannot include files. For each family in kernels/ this writes
+# FOLDER/FAMILY.metal with its includes in front of it, and FOLDER/kernel_sources.c with them all.
+cmake_minimum_required(VERSION 3.22)
+set(root ${CMAKE_CURRENT_LIST_DIR})
+
+# Appends to `text` and `seen`. Line numbers are kept, so that Apple's messages name the real place.
+function(append_file path)
+  if(path IN_LIST seen)
+    return()
+  endif()
+  list(APPEND seen ${path})
+  file(READ ${path} own)
+  get_filename_component(folder ${path} DIRECTORY)
+  string(REGEX MATCHALL "#include \"[^\"]+\"" includes "${own}")
+  foreach(line ${includes})
+    string(REGEX REPLACE "#include \"(.+)\"" "\\1" name "${line}")
+    get_filename_component(included ${folder}/${name} ABSOLUTE)
+    append_file(${included})
+  endforeach()
+  string(REGEX REPLACE "#include (\"[^\"]+\"|<metal_stdlib>)|#pragma once" "" own "${own}")
+  file(RELATIVE_PATH name ${root} ${path})
+  set(text "${text}#line 1 \"${name}\"\n${own}" PARENT_SCOPE)
+  set(seen ${seen} PARENT_SCOPE)
+endfunction()
+
+set(code "/* Written by embed.cmake. */\n#include \"backend/metal/pipelines.h\"\n\n")
+string(APPEND code "const kernel_family metal_kernel_families[] = {\n")
+file(GLOB families ${root}/kernels/*.metal)
+foreach(path ${families})
+  get_filename_component(family ${path} NAME_WE)
+  set(text "#include <metal_stdlib>\n")
+  set(seen "")
+  append_file(${path})
+  file(WRITE ${OUT}/${family}.new "${text}")
+  file(COPY_FILE ${OUT}/${family}.new ${OUT}/${family}.metal ONLY_IF_DIFFERENT)
+  file(REMOVE ${OUT}/${family}.new)
+  string(REGEX REPLACE "([\\\"?])" "\\\\\\1" text "${text}")
+  string(REPLACE "\n" "\\n\"\n\"" text "${text}")
+  string(APPEND code "{\"${family}\",\n\"${text}\"},\n")
+endforeach()
+file(WRITE ${OUT}/kernel_sources.c "${code}{0}};\n")

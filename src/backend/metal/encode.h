@@ -1,0 +1,130 @@
+/* Turns a step into dispatches. The same code runs ahead of time on the largest steps, to size the
+ * working memory and to compile the pipelines, so nothing is allocated or compiled for a token. */
+#ifndef RORQUAL_BACKEND_METAL_ENCODE_H
+#define RORQUAL_BACKEND_METAL_ENCODE_H
+
+#include "backend/metal/schedule.h"
+#include "backend/metal/weights.h"
+
+typedef enum {
+    BUFFER_VALUES,
+    BUFFER_WORK, /* what the dispatches of one stage hand to each other */
+    BUFFER_ROWS,
+    BUFFER_OUTPUTS,
+    BUFFER_PAGE_TABLE,
+    BUFFER_RINGS, /* each slot's block, then a long window for each kv_store, for prefill */
+    BUFFER_PAGES,
+    BUFFER_COUNT,
+} buffer_role;
+
+/* A plan, laid out for the GPU. */
+typedef struct {
+    const plan *plan;
+    backend_limits limits;
+    schedule schedule;
+    weight_map weights;
+    int pages_per_slot;
+    uint64_t buffer_bytes[BUFFER_COUNT];
+    obj buffers[BUFFER_COUNT];
+} program;
+
+typedef enum { ENCODE_TO_SIZE, ENCODE_TO_COMPILE, ENCODE_TO_RUN } encode_purpose;
+
+typedef struct {
+    gpu *gpu;
+    const program *program;
+    encode_purpose purpose;
+    bool prefill;
+    int n_rows, n_outputs;
+    int last_position;  /* the highest in the step */
+    step_row first_row; /* for prefill */
+    double *op_seconds;
+    uint64_t work_bytes, peak_work_bytes;
+    bool failed; /* later dispatches are dropped */
+    error *err;
+} encoder;
+
+/* Leaves the last dispatches uncommitted. */
+bool encode_step(encoder *e);
+
+/* Bytes of the long windows of the ops before `end`. */
+uint64_t long_window_bytes(const program *g, const op *end);
+
+/* The rest is for the encode_*.c files. */
+
+void launch(encoder *e, const dispatch *d);
+
+/* Lasts until the end of the stage. A larger step must never ask for less. */
+binding take_work(encoder *e, uint64_t size_bytes);
+
+static inline binding buffer_of(const encoder *e, buffer_role role)
+{
+    return (binding){e->program->buffers[role], 0};
+}
+
+static inline binding constants_of(const encoder *e)
+{
+    return (binding){e->program->weights.constants, 0};
+}
+
+/* Metal wants every parameter bound, so NO_VALUE and NULL give a place that is never read. */
+static inline binding value_of(const encoder *e, value v)
+{
+    return (binding){e->program->buffers[BUFFER_VALUES], e->program->schedule.value_offsets[v]};
+}
+
+static inline binding matrix_of(const encoder *e, const tensor *t)
+{
+    return t ? weights_matrix(&e->program->weights, t) : constants_of(e);
+}
+
+static inline uint32_t value_at(const encoder *e, value v)
+{
+    return (uint32_t)(e->program->schedule.value_offsets[v] / sizeof(float));
+}
+
+static inline uint32_t vector_at(const encoder *e, const tensor *t)
+{
+    return t ? weights_vector(&e->program->weights, t) : 0;
+}
+
+static inline int width_of(const encoder *e, value v)
+{
+    return e->program->plan->values[v].width;
+}
+
+static inline int rows_of(const encoder *e, const op *o)
+{
+    return op_is_per_output(e->program->plan, o) ? e->n_outputs : e->n_rows;
+}
+
+static inline bool is_needed(const encoder *e, const op *o)
+{
+    return e->last_position >=
+           e->program->schedule.first_needed_position[o - e->program->plan->ops];
+}
+
+static inline uint32_t type_bit(tensor_type type)
+{
+    return 1U << type % 32;
+}
+
+/* The threadgroup memory that the decoding tables of these types take; never none. */
+static inline int table_bytes_for(uint32_t types)
+{
+    return types & type_bit(TYPE_IQ2_XXS) ? TABLES_END : TABLE_IQ2_SIGNS;
+}
+
+static inline matrix_args matrix_args_of(const tensor *t, int n_groups)
+{
+    return (matrix_args){t->type, (uint32_t)t->row_bytes, (uint32_t)(t->n_rows / n_groups)};
+}
+
+void encode_projections(encoder *e, const stage *s);
+void encode_experts(encoder *e, const stage *s);
+void encode_row_jobs(encoder *e, const stage *s);
+void encode_index_query(encoder *e, const stage *s);
+void encode_index_select(encoder *e, const stage *s);
+void encode_attend(encoder *e, const stage *s);
+
+#endif

@@ -1,0 +1,79 @@
+/* The device, its buffers, and one stream of dispatches that run in order. It knows nothing of
+ * plans. Every function needs an autorelease pool, and a stream must be committed before its pool
+ * is popped. */
+#ifndef RORQUAL_BACKEND_METAL_GPU_H
+#define RORQUAL_BACKEND_METAL_GPU_H
+
+#include "backend/metal/pipelines.h"
+
+enum {
+    GPU_PAGE = 16384,
+    MAX_BINDINGS = 11,
+    MAX_IN_FLIGHT = 32, /* command buffers; a queue blocks at 64 */
+};
+
+#define GIB(bytes) ((double)(bytes) / (1 << 30))
+
+/* How to get more of the machine's memory, for messages. */
+#define RAISE_WIRED_LIMIT                                                                          \
+    "let the GPU take more memory with `sudo sysctl iogpu.wired_limit_mb=N`, leaving 8 GiB to "    \
+    "macOS"
+
+typedef struct {
+    obj buffer;
+    uint64_t offset;
+} binding;
+
+typedef struct {
+    kernel_choice kernel;
+    const void *arguments;
+    size_t argument_bytes;
+    binding buffers[MAX_BINDINGS]; /* from index 1 on; ends at the first without a buffer */
+    int table_bytes;               /* of threadgroup memory at index 0 */
+    int groups[3];                 /* a 0 after the first counts as 1 */
+    int n_threads;
+    double multiply_adds; /* roughly; needed only where a dispatch may run long */
+} dispatch;
+
+#define ARGUMENTS(value) .arguments = &(value), .argument_bytes = sizeof(value)
+
+typedef struct {
+    objc_runtime rt;
+    obj device, queue;
+    char name[64];
+    uint64_t working_set_bytes, max_buffer_bytes;
+    bool has_residency_sets;
+    obj residency_set;
+    pipeline_cache pipelines;
+
+    obj commands, encoder; /* being filled */
+    int n_dispatches;      /* in them */
+    double multiply_adds;
+    obj in_flight[MAX_IN_FLIGHT]; /* oldest first */
+    int n_in_flight;
+    double busy_seconds; /* of all the command buffers that have finished */
+} gpu;
+
+/* `g` is zeroed but for its runtime. After a failure it must still be closed. */
+bool gpu_open(gpu *g, error *err);
+void gpu_close(gpu *g);
+
+/* Zeroed memory that the CPU sees too. `what` names it in a message. */
+bool gpu_allocate(gpu *g, uint64_t size_bytes, const char *what, obj *buffer, error *err);
+/* Wraps whole pages, which must outlive the buffer. */
+bool gpu_wrap(gpu *g, const void *pages, uint64_t size_bytes, obj *buffer, error *err);
+void *gpu_contents(const gpu *g, obj buffer);
+
+/* Keeps the buffers wired while the GPU idles, where the system can (macOS 15). Add them all and
+ * then pin once: changing the set while work runs has panicked kernels. */
+bool gpu_add_resident(gpu *g, obj buffer, error *err);
+void gpu_pin(gpu *g);
+void gpu_unpin(gpu *g);
+
+/* Commits by itself now and then. After a failure the stream is empty and the GPU idle. */
+bool gpu_dispatch(gpu *g, const dispatch *d, error *err);
+bool gpu_commit(gpu *g, error *err);
+/* Commits, waits for all, and checks each command buffer. */
+bool gpu_finish(gpu *g, error *err);
+
+#endif

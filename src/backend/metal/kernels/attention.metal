@@ -1,0 +1,443 @@
+// Flash attention over packed rows: the query's norm and rotation, the scores, an online softmax
+// and the weighted sum in one pass. A row is both key and value, so it is decoded once.
+//
+// A position's list is its window and then its compressed rows, each padded to whole tiles. Only
+// rows on the list are read, and the order of every sum follows from the position alone.
+#include "common/cache.metal"
+
+constant uint head_width [[function_constant(ATTEND_WIDTH)]];
+constant uint rotary_width [[function_constant(ATTEND_ROTARY)]];
+constant uint window_format [[function_constant(ATTEND_WINDOW_FORMAT)]];
+constant uint compressed_format [[function_constant(ATTEND_COMPRESSED_FORMAT)]];
+
+struct row_list {
+    uint slot, position;
+    uint n_window, n_compressed;
+    uint window_tiles, n_tiles;
+};
+
+INLINE row_list list_rows(constant attend_args &a, device const row_args *row)
+{
+    row_list list;
+    list.slot = row->slot;
+    list.position = row->position;
+    list.n_window = min(list.position + 1, a.window_tokens);
+    list.n_compressed = visible_rows(a.compressed, list.position);
+    if (a.top_k)
+        list.n_compressed = min(list.n_compressed, a.top_k);
+    list.window_tiles = divide_up(list.n_window, ROW_TILE);
+    list.n_tiles = list.window_tiles + divide_up(list.n_compressed, ROW_TILE);
+    return list;
+}
+
+struct row_tile {
+    device const uchar *base;
+    uint format, n_rows;
+    uint lane_offset; // of the lane's row from `base`, in units of 16 bytes
+};
+
+INLINE row_tile find_tile(constant attend_args &a, row_list list, uint index, uint lane,
+                          device const uint *page_table, device const uchar *rings,
+                          device const uchar *pages, device const uint *selection)
+{
+    const bool in_window = index < list.window_tiles;
+    const uint first = (in_window ? index : index - list.window_tiles) * ROW_TILE;
+    row_tile tile;
+    tile.base = in_window ? rings : pages;
+    tile.format = in_window ? window_format : compressed_format;
+    tile.n_rows = min((in_window ? list.n_window : list.n_compressed) - first, uint(ROW_TILE));
+    const uint entry = first + min(lane, tile.n_rows - 1);
+    const ulong offset =
+        in_window
+            ? ring_offset(a.window, list.slot, list.position + 1 - list.n_window + entry)
+            : paged_offset(a.compressed, page_table, list.slot, a.top_k ? selection[entry] : entry);
+    tile.lane_offset = uint(offset / 16);
+    return tile;
+}
+
+// All lanes must call this.
+INLINE device const uchar *row_of(row_tile tile, uint index)
+{
+    return tile.base + 16 * ulong(simd_shuffle(tile.lane_offset, ushort(index)));
+}
+
+// Zeros past the head's end.
+INLINE piece load_head_piece(uint format, device const uchar *row, uint index)
+{
+    if (index * PIECE >= head_width)
+        return zero_piece();
+    return load_row_piece(format, head_width, rotary_width, row, index);
+}
+
+INLINE piece turn_piece(piece p, uint index, threadgroup const float2 *turns, float direction)
+{
+    UNROLL for (uint i = 0; i < 4; i++)
+        if (index * PIECE < head_width)
+            p.quads[i] = turn_quad(p.quads[i], index * PIECE + 4 * i, head_width - rotary_width,
+                                   turns, direction);
+    return p;
+}
+
+enum {
+    SPAN = SIMD_LANES * PIECE, // values that a SIMD group holds with a piece in each lane
+    MAX_SPANS = MAX_ROW_WIDTH / SPAN,
+    SIMD_HEADS = VECTOR_HEADS / (NARROW_GROUP / SIMD_LANES),
+};
+
+struct head_vector {
+    piece spans[MAX_SPANS];
+};
+
+INLINE head_vector load_head(uint format, device const uchar *row, uint lane)
+{
+    head_vector v;
+    UNROLL for (uint s = 0; s < MAX_SPANS; s++) {
+        v.spans[s] = zero_piece();
+        if (s * SPAN < head_width)
+            v.spans[s] = load_head_piece(format, row, s * SIMD_LANES + lane);
+    }
+    return v;
+}
+
+// This lane's share of a . b
+INLINE float dot_heads(head_vector a, head_vector b)
+{
+    float sum = dot_pieces(a.spans[0], b.spans[0]);
+    UNROLL for (uint s = 1; s < MAX_SPANS; s++)
+        if (s * SPAN < head_width)
+            sum += dot_pieces(a.spans[s], b.spans[s]);
+    return sum;
+}
+
+// rope(rms(head)). Heads past the last repeat it.
+INLINE head_vector load_query(constant attend_args &a, device const float *queries, ulong row,
+                              uint head, threadgroup const float2 *turns, uint lane)
+{
+    device const float *values =
+        queries + (row * a.n_heads + min(head, a.n_heads - 1)) * head_width;
+    head_vector q = load_head(ROW_F32, (device const uchar *)values, lane);
+    const float factor = rsqrt(simd_sum(dot_heads(q, q)) / float(head_width) + a.eps);
+    UNROLL for (uint s = 0; s < MAX_SPANS; s++)
+        if (s * SPAN < head_width)
+            q.spans[s] =
+                turn_piece(scale_piece(q.spans[s], factor), s * SIMD_LANES + lane, turns, 1.0f);
+    return q;
+}
+
+// A split's weighted sum, then a quad that starts with its top score and its denominator.
+INLINE ulong partial_offset(constant attend_args &a, uint batch_row, uint head, uint split)
+{
+    return ((ulong(batch_row) * a.n_heads + head) * a.n_splits + split) * (head_width + 4);
+}
+
+// For decoding, and for head sizes that attend_matrix does not take. Split s has the tiles s,
+// s + n_splits and so on. Grid: heads, split, row of the batch.
+kernel void attend_vector(constant attend_args &a [[buffer(0)]],
+                          device const float *constants [[buffer(1)]],
+                          device const row_args *rows [[buffer(2)]],
+                          device const uint *page_table [[buffer(3)]],
+                          device const uchar *rings [[buffer(4)]],
+                          device const uchar *pages [[buffer(5)]],
+                          device const float *queries [[buffer(6)]],
+                          device const uint *selections [[buffer(7)]],
+                          device float *partials [[buffer(8)]],
+                          uint3 group [[threadgroup_position_in_grid]],
+                          uint tid [[thread_index_in_threadgroup]],
+                          uint simd [[simdgroup_index_in_threadgroup]],
+                          uint lane [[thread_index_in_simdgroup]])
+{
+    threadgroup float2 turns[MAX_ROPE_PAIRS];
+    const ulong row = a.first_row + group.z;
+    const row_list list = list_rows(a, rows + row);
+    if (group.y >= list.n_tiles)
+        return;
+    stage_turns(a.rope, constants, list.position, turns, tid);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const uint first_head = group.x * VECTOR_HEADS + simd * SIMD_HEADS;
+    if (first_head >= a.n_heads)
+        return;
+
+    head_vector q[SIMD_HEADS];
+    head_vector sums[SIMD_HEADS];
+    UNROLL for (uint h = 0; h < SIMD_HEADS; h++) {
+        q[h] = load_query(a, queries, row, first_head + h, turns, lane);
+        UNROLL for (uint s = 0; s < MAX_SPANS; s++)
+            sums[h].spans[s] = zero_piece();
+    }
+    const float score_scale = rsqrt(float(head_width));
+    float2 top = float2(MASKED); // a component for each head
+    float2 total = float2(0.0f);
+    for (uint index = group.y; index < list.n_tiles; index += a.n_splits) {
+        const row_tile tile =
+            find_tile(a, list, index, lane, page_table, rings, pages, selections + row * a.top_k);
+        for (uint entry = 0; entry < tile.n_rows; entry++) {
+            const head_vector v = load_head(tile.format, row_of(tile, entry), lane);
+            const float2 scores =
+                simd_sum(float2(dot_heads(q[0], v), dot_heads(q[1], v))) * score_scale;
+            if (any(scores > top)) { // rare after the first few rows
+                const float2 kept = exp(top - max(top, scores));
+                top = max(top, scores);
+                total *= kept;
+                UNROLL for (uint h = 0; h < SIMD_HEADS; h++)
+                    UNROLL for (uint s = 0; s < MAX_SPANS; s++)
+                        if (s * SPAN < head_width)
+                            sums[h].spans[s] = scale_piece(sums[h].spans[s], kept[h]);
+            }
+            const float2 weights = exp(scores - top);
+            total += weights;
+            UNROLL for (uint h = 0; h < SIMD_HEADS; h++)
+                UNROLL for (uint i = 0; i < 4 * MAX_SPANS; i++)
+                    if (i / 4 * SPAN < head_width)
+                        sums[h].spans[i / 4].quads[i % 4] =
+                            fma(v.spans[i / 4].quads[i % 4], float4(weights[h]),
+                                sums[h].spans[i / 4].quads[i % 4]);
+        }
+    }
+
+    UNROLL for (uint h = 0; h < SIMD_HEADS; h++) {
+        if (first_head + h >= a.n_heads)
+            continue;
+        device float *partial = partials + partial_offset(a, group.z, first_head + h, group.y);
+        UNROLL for (uint s = 0; s < MAX_SPANS; s++)
+            if (s * SPAN + lane * PIECE < head_width)
+                store_piece(partial + s * SPAN + lane * PIECE, sums[h].spans[s]);
+        if (lane == 0)
+            *(device float2 *)(partial + head_width) = float2(top[h], total[h]);
+    }
+}
+
+// Joins the splits and the sink, and turns the result back. A thread is a quad.
+// Grid: head, row of the batch.
+kernel void attend_merge(constant attend_args &a [[buffer(0)]],
+                         device const float *constants [[buffer(1)]],
+                         device const row_args *rows [[buffer(2)]],
+                         device const float *partials [[buffer(3)]],
+                         device float4 *out [[buffer(4)]],
+                         uint2 group [[threadgroup_position_in_grid]],
+                         uint tid [[thread_index_in_threadgroup]],
+                         uint lane [[thread_index_in_simdgroup]])
+{
+    threadgroup float2 turns[MAX_ROPE_PAIRS];
+    threadgroup float shares[MAX_SPLITS];
+    const ulong row = a.first_row + group.y;
+    const row_list list = list_rows(a, rows + row);
+    const uint n_splits = min(list.n_tiles, a.n_splits);
+    stage_turns(a.rope, constants, list.position, turns, tid);
+    if (tid < SIMD_LANES) {
+        float2 state = float2(MASKED, 0.0f);
+        if (lane < n_splits)
+            state = *(device const float2 *)(partials + head_width +
+                                             partial_offset(a, group.y, group.x, lane));
+        const float sink = constants[a.sinks_at + group.x];
+        const float top = max(simd_max(float(state.x)), sink);
+        const float kept = exp(state.x - top);
+        shares[lane] = kept / (simd_sum(kept * state.y) + exp(sink - top));
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    if (4 * tid >= head_width)
+        return;
+    float4 sum = float4(0.0f);
+    for (uint split = 0; split < n_splits; split++)
+        sum = fma(load_quad(partials + partial_offset(a, group.y, group.x, split), tid),
+                  float4(shares[split]), sum);
+    out[(row * a.n_heads + group.x) * (head_width / 4) + tid] =
+        turn_quad(sum, 4 * tid, head_width - rotary_width, turns, -1.0f);
+}
+
+enum {
+    BAND = 16, // rows staged at a time: a whole tile would fill the threadgroup's memory
+    STRIDE = MATRIX_MAX_WIDTH + 8, // padded, so that the rows of a fragment lie in different banks
+    N_SIMDS = WIDE_GROUP / SIMD_LANES,
+    SLICE = MATRIX_MAX_WIDTH / N_SIMDS, // the columns that a SIMD group owns
+    SLICE_PIECES = SLICE / PIECE,
+    HEAD_FRAGMENTS = MATRIX_HEADS / 8,
+};
+
+// The softmax may lag this far behind the top score, so that the sums are seldom rescaled.
+#define TOP_SLACK 3.0f
+
+struct matrix_memory {
+    float4 staged[BAND * STRIDE / 8]; // the queries, then each band of rows, then the results
+    float scores[N_SIMDS][MATRIX_HEADS * BAND];
+    float diagonals[HEAD_FRAGMENTS][64];
+    float factors[MATRIX_HEADS];
+    half weights[MATRIX_HEADS * BAND];
+    float2 turns[MAX_ROPE_PAIRS];
+};
+
+struct slice_queries {
+    simdgroup_half8x8 fragments[HEAD_FRAGMENTS][SLICE / 8];
+};
+
+struct slice_sums {
+    simdgroup_float8x8 fragments[HEAD_FRAGMENTS][SLICE / 8];
+};
+
+INLINE void score_band(thread const slice_queries &q, threadgroup const half *slice,
+                       threadgroup float *scores)
+{
+    UNROLL for (uint first = 0; first < BAND; first += 8) {
+        simdgroup_float8x8 sums[HEAD_FRAGMENTS];
+        UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++)
+            sums[h] = make_filled_simdgroup_matrix<float, 8>(0.0f);
+        UNROLL for (uint k = 0; k < SLICE / 8; k++) {
+            simdgroup_half8x8 keys;
+            simdgroup_load(keys, slice + first * STRIDE + 8 * k, STRIDE, ulong2(0, 0), true);
+            UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++)
+                simdgroup_multiply_accumulate(sums[h], q.fragments[h][k], keys, sums[h]);
+        }
+        UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++)
+            simdgroup_store(sums[h], scores + 8 * h * BAND + first, BAND);
+    }
+}
+
+// A fragment's layout is unspecified, so its rows are scaled by multiplying with a diagonal.
+INLINE void add_band(threadgroup const matrix_memory &memory, threadgroup const half *slice,
+                     uint lane, thread slice_sums &sums)
+{
+    if (simd_min(memory.factors[lane % MATRIX_HEADS]) < 1.0f) {
+        UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++) {
+            simdgroup_float8x8 diagonal;
+            simdgroup_load(diagonal, &memory.diagonals[h][0], 8);
+            UNROLL for (uint k = 0; k < SLICE / 8; k++)
+                simdgroup_multiply(sums.fragments[h][k], diagonal, sums.fragments[h][k]);
+        }
+    }
+    UNROLL for (uint first = 0; first < BAND; first += 8) {
+        simdgroup_half8x8 weights[HEAD_FRAGMENTS];
+        UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++)
+            simdgroup_load(weights[h], &memory.weights[8 * h * BAND + first], BAND);
+        UNROLL for (uint k = 0; k < SLICE / 8; k++) {
+            simdgroup_half8x8 values;
+            simdgroup_load(values, slice + first * STRIDE + 8 * k, STRIDE);
+            UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++)
+                simdgroup_multiply_accumulate(sums.fragments[h][k], weights[h], values,
+                                              sums.fragments[h][k]);
+        }
+    }
+}
+
+// A thread holds one head's score for one row of the band. Its `total` is that column's share.
+struct softmax_state {
+    float top, total;
+};
+
+INLINE void weigh_band(threadgroup matrix_memory &memory, uint n_rows, uint tid,
+                       thread softmax_state &state)
+{
+    float score = 0.0f;
+    UNROLL for (uint simd = 0; simd < N_SIMDS; simd++)
+        if (simd * SLICE < head_width)
+            score += memory.scores[simd][tid];
+    score = tid % BAND < n_rows ? score * rsqrt(float(head_width)) : MASKED;
+    float top = score;
+    UNROLL for (uint bit = 1; bit < BAND; bit *= 2)
+        top = max(top, simd_shuffle_xor(top, ushort(bit)));
+    float kept = 1.0f;
+    if (top > state.top + TOP_SLACK) {
+        kept = exp(state.top - top);
+        state.top = top;
+    }
+    const half weight = half(exp(score - state.top));
+    state.total = fma(state.total, kept, float(weight));
+    memory.weights[tid] = weight;
+    const uint head = tid / BAND;
+    if (tid % BAND == 0) {
+        memory.factors[head] = kept;
+        memory.diagonals[head / 8][head % 8 * 9] = kept;
+    }
+}
+
+// For prefill: the heads of one position share their rows, so they are the matrices' rows here.
+// A SIMD group keeps its slice of the queries and of the sums in registers, and decodes that slice
+// of each row. Grid: heads, 1, row of the batch.
+kernel void attend_matrix(constant attend_args &a [[buffer(0)]],
+                          device const float *constants [[buffer(1)]],
+                          device const row_args *rows [[buffer(2)]],
+                          device const uint *page_table [[buffer(3)]],
+                          device const uchar *rings [[buffer(4)]],
+                          device const uchar *pages [[buffer(5)]],
+                          device const float *queries [[buffer(6)]],
+                          device const uint *selections [[buffer(7)]],
+                          device float *out [[buffer(8)]],
+                          uint3 group [[threadgroup_position_in_grid]],
+                          uint tid [[thread_index_in_threadgroup]],
+                          uint simd [[simdgroup_index_in_threadgroup]],
+                          uint lane [[thread_index_in_simdgroup]])
+{
+    threadgroup matrix_memory memory;
+    threadgroup half *staged = (threadgroup half *)&memory.staged[0];
+    threadgroup half *slice = staged + simd * SLICE;
+    const bool has_slice = simd * SLICE < head_width;
+    const ulong row = a.first_row + group.z;
+    const uint first_head = group.x * MATRIX_HEADS;
+    const row_list list = list_rows(a, rows + row);
+    stage_turns(a.rope, constants, list.position, &memory.turns[0], tid);
+    if (tid < HEAD_FRAGMENTS * 64)
+        memory.diagonals[tid / 64][tid % 64] = 0.0f;
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    for (uint h = simd; h < MATRIX_HEADS; h += N_SIMDS)
+        stage_piece(staged + h * STRIDE + lane * PIECE,
+                    load_query(a, queries, row, first_head + h, &memory.turns[0], lane).spans[0]);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    slice_queries q;
+    slice_sums sums;
+    UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++) {
+        UNROLL for (uint k = 0; k < SLICE / 8; k++) {
+            simdgroup_load(q.fragments[h][k], slice + 8 * h * STRIDE + 8 * k, STRIDE);
+            sums.fragments[h][k] = make_filled_simdgroup_matrix<float, 8>(0.0f);
+        }
+    }
+
+    const uint own_piece = simd * SLICE_PIECES + lane % SLICE_PIECES;
+    const uint own_line = lane / SLICE_PIECES;
+    softmax_state state = {MASKED, 0.0f};
+    for (uint index = 0; index < list.n_tiles; index++) {
+        const row_tile tile =
+            find_tile(a, list, index, lane, page_table, rings, pages, selections + row * a.top_k);
+        for (uint first = 0; first < tile.n_rows; first += BAND) {
+            if (has_slice) {
+                simdgroup_barrier(mem_flags::mem_threadgroup);
+                UNROLL for (uint line = 0; line < BAND; line += 8) {
+                    device const uchar *bytes = row_of(tile, first + line + own_line);
+                    stage_piece(staged + (line + own_line) * STRIDE + own_piece * PIECE,
+                                load_head_piece(tile.format, bytes, own_piece));
+                }
+                simdgroup_barrier(mem_flags::mem_threadgroup);
+                score_band(q, slice, &memory.scores[simd][0]);
+            }
+            threadgroup_barrier(mem_flags::mem_threadgroup);
+            weigh_band(memory, tile.n_rows - first, tid, state);
+            threadgroup_barrier(mem_flags::mem_threadgroup);
+            if (has_slice)
+                add_band(memory, slice, lane, sums);
+        }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    UNROLL for (uint bit = 1; bit < BAND; bit *= 2)
+        state.total += simd_shuffle_xor(state.total, ushort(bit));
+    const float sink = constants[a.sinks_at + min(first_head + tid / BAND, a.n_heads - 1)];
+    const float top = max(state.top, sink);
+    const float kept = exp(state.top - top);
+    if (tid % BAND == 0)
+        memory.factors[tid / BAND] = kept / (kept * state.total + exp(sink - top));
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    threadgroup float4 *results = &memory.staged[simd * 8 * SLICE / 4];
+    UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++) {
+        UNROLL for (uint k = 0; k < SLICE / 8; k++)
+            simdgroup_store(sums.fragments[h][k], (threadgroup float *)results + 8 * k, SLICE);
+        simdgroup_barrier(mem_flags::mem_threadgroup);
+        piece p;
+        UNROLL for (uint i = 0; i < 4; i++)
+            p.quads[i] = results[4 * lane + i] * memory.factors[8 * h + own_line];
+        simdgroup_barrier(mem_flags::mem_threadgroup);
+        const uint head = first_head + 8 * h + own_line;
+        if (head < a.n_heads && own_piece * PIECE < head_width)
+            store_piece(out + (row * a.n_heads + head) * head_width + own_piece * PIECE,
+                        turn_piece(p, own_piece, &memory.turns[0], -1.0f));
+    }
+}

@@ -1,0 +1,337 @@
+/* The Metal back end. Memory is unified, so steps, results and saved states are plain copies to
+ * and from buffers that are allocated once, when a plan is loaded. */
+#include "backend/metal/encode.h"
+#include "backend/metal/shapes.h"
+#include "base/util.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert(sizeof(row_args) == sizeof(step_row), "kernels read the step's rows as they are");
+
+/* Kernels address the values and the caches with 32 bits, in units of 4 and of 16 bytes. */
+static const uint64_t MAX_VALUE_BYTES = 16ULL << 30;
+static const uint64_t MAX_CACHE_BYTES = 64ULL << 30;
+
+/* At 2048 rows a Flash expert gets 48 on average, most of a tile. */
+enum { PREFILL_ROWS = 2048, SCRATCH_BYTES_PER_ROW = 1 << 20 };
+
+typedef struct {
+    backend base;
+    gpu gpu;
+    program program;
+} metal;
+
+/* Runs `call` inside an autorelease pool and returns its result. */
+#define RETURN_POOLED(m, call)                                                                     \
+    do {                                                                                           \
+        void *pool = (m)->gpu.rt.push_pool();                                                      \
+        bool result = (call);                                                                      \
+        (m)->gpu.rt.pop_pool(pool);                                                                \
+        return result;                                                                             \
+    } while (0)
+
+static void program_free(program *g, const gpu *device)
+{
+    for (int i = 0; i < BUFFER_COUNT; i++)
+        objc_drop(&device->rt, &g->buffers[i]);
+    weights_free(&g->weights, device);
+    schedule_free(&g->schedule);
+    *g = (program){0};
+}
+
+/* The longest steps at the deepest position need the most memory, and between them every
+ * pipeline. */
+static bool rehearse(program *g, gpu *device, encode_purpose purpose, error *err)
+{
+    static const int decode_rows[] = {1, 2, DECODE_ROWS};
+    for (size_t i = 0; i <= COUNT_OF(decode_rows); i++) {
+        bool prefill = i == COUNT_OF(decode_rows);
+        encoder e = {.gpu = device,
+                     .program = g,
+                     .purpose = purpose,
+                     .prefill = prefill,
+                     .n_rows = prefill ? g->limits.n_rows : decode_rows[i],
+                     .n_outputs = prefill ? g->limits.n_outputs : decode_rows[i],
+                     .last_position = g->limits.max_tokens - 1,
+                     .err = err};
+        if (!encode_step(&e))
+            return false;
+        g->buffer_bytes[BUFFER_WORK] = MAX_OF(g->buffer_bytes[BUFFER_WORK], e.peak_work_bytes);
+    }
+    return true;
+}
+
+static bool program_arrange(program *g, gpu *device, const plan *p, const backend_limits *limits,
+                            error *err)
+{
+    *g = (program){
+        .plan = p, .limits = *limits, .pages_per_slot = DIV_UP(limits->max_tokens, PAGE_TOKENS)};
+    if (!shapes_check(p, limits, err) || !schedule_make(&g->schedule, p, limits, err) ||
+        !weights_arrange(&g->weights, p, device->max_buffer_bytes, err))
+        return false;
+    uint64_t *bytes = g->buffer_bytes;
+    bytes[BUFFER_VALUES] = g->schedule.value_bytes;
+    bytes[BUFFER_ROWS] = limits->n_rows * sizeof(step_row);
+    bytes[BUFFER_OUTPUTS] = limits->n_outputs * sizeof(int32_t);
+    bytes[BUFFER_PAGE_TABLE] = sizeof(int32_t) * limits->n_slots * g->pages_per_slot;
+    bytes[BUFFER_RINGS] =
+        (uint64_t)limits->n_slots * p->ring_bytes + long_window_bytes(g, p->ops + p->n_ops);
+    bytes[BUFFER_PAGES] = (uint64_t)limits->n_pages * p->page_bytes;
+    return rehearse(g, device, ENCODE_TO_SIZE, err);
+}
+
+/* Everything but the matrices. */
+static uint64_t allocated_bytes(const program *g)
+{
+    uint64_t sum = g->weights.constant_bytes;
+    for (int i = 0; i < BUFFER_COUNT; i++)
+        sum += g->buffer_bytes[i];
+    return sum;
+}
+
+static bool metal_measure(backend *b, const plan *p, const backend_limits *limits,
+                          backend_needs *needs, error *err)
+{
+    metal *m = (metal *)b;
+    program g;
+    bool ok = program_arrange(&g, &m->gpu, p, limits, err);
+    if (ok)
+        *needs =
+            (backend_needs){.weight_bytes = g.weights.view_bytes,
+                            .scratch_bytes = allocated_bytes(&g) - g.buffer_bytes[BUFFER_PAGES] -
+                                             (uint64_t)limits->n_slots * p->ring_bytes};
+    program_free(&g, &m->gpu);
+    return ok;
+}
+
+/* Going over the working set has reset Macs, so it is refused before anything is wired. */
+static bool check_budget(const program *g, const gpu *device, error *err)
+{
+    uint64_t total_bytes = g->weights.view_bytes + allocated_bytes(g);
+    if (total_bytes > device->working_set_bytes)
+        return error_set(err, ERR_MEMORY,
+                         "the model needs %.2f GiB, %.2f of it weights, and macOS lets the GPU use "
+                         "%.2f GiB; use a smaller file, lower --ctx, or " RAISE_WIRED_LIMIT,
+                         GIB(total_bytes), GIB(g->weights.view_bytes),
+                         GIB(device->working_set_bytes));
+    if (g->buffer_bytes[BUFFER_VALUES] > MAX_VALUE_BYTES)
+        return error_set(err, ERR_MEMORY,
+                         "a step needs more than %.0f GiB of scratch; use a smaller chunk",
+                         GIB(MAX_VALUE_BYTES));
+    if (MAX_OF(g->buffer_bytes[BUFFER_RINGS], g->buffer_bytes[BUFFER_PAGES]) > MAX_CACHE_BYTES)
+        return error_set(err, ERR_MEMORY, "Metal holds up to %.0f GiB of context; lower --ctx",
+                         GIB(MAX_CACHE_BYTES));
+    return true;
+}
+
+static bool allocate_buffers(program *g, gpu *device, error *err)
+{
+    for (int i = 0; i < BUFFER_COUNT; i++)
+        if (!gpu_allocate(device, g->buffer_bytes[i], i >= BUFFER_RINGS ? "the context" : "scratch",
+                          &g->buffers[i], err) ||
+            !gpu_add_resident(device, g->buffers[i], err))
+            return false;
+    return true;
+}
+
+static void unload(metal *m)
+{
+    error ignored;
+    (void)gpu_finish(&m->gpu, &ignored);
+    gpu_unpin(&m->gpu);
+    program_free(&m->program, &m->gpu);
+}
+
+/* Compiling comes before the weights, so that a compiler's error does not wait for the disk. */
+static bool load(metal *m, const plan *p, const backend_limits *limits, progress report, error *err)
+{
+    program *g = &m->program;
+    unload(m);
+    if (!program_arrange(g, &m->gpu, p, limits, err) || !check_budget(g, &m->gpu, err) ||
+        !rehearse(g, &m->gpu, ENCODE_TO_COMPILE, err) || !allocate_buffers(g, &m->gpu, err) ||
+        !weights_load(&g->weights, &m->gpu, p, report, err)) {
+        unload(m);
+        return false;
+    }
+    gpu_pin(&m->gpu);
+    return true;
+}
+
+static bool metal_load(backend *b, const plan *p, const backend_limits *limits, progress report,
+                       error *err)
+{
+    metal *m = (metal *)b;
+    RETURN_POOLED(m, load(m, p, limits, report, err));
+}
+
+static uint8_t *contents_of(const metal *m, buffer_role role)
+{
+    void *pool = m->gpu.rt.push_pool();
+    uint8_t *contents = gpu_contents(&m->gpu, m->program.buffers[role]);
+    m->gpu.rt.pop_pool(pool);
+    return contents;
+}
+
+static bool metal_map_page(backend *b, int slot, int index, int page, error *err)
+{
+    (void)err;
+    const metal *m = (metal *)b;
+    int32_t *table = (int32_t *)contents_of(m, BUFFER_PAGE_TABLE);
+    table[(size_t)slot * m->program.pages_per_slot + index] = page;
+    return true;
+}
+
+static uint8_t *address_of(const metal *m, region r)
+{
+    const program *g = &m->program;
+    if (r.kind == REGION_VALUE)
+        return contents_of(m, BUFFER_VALUES) + g->schedule.value_offsets[r.index] + r.offset;
+    if (r.kind == REGION_PAGE)
+        return contents_of(m, BUFFER_PAGES) + (size_t)r.index * g->plan->page_bytes + r.offset;
+    return contents_of(m, BUFFER_RINGS) + (size_t)r.index * g->plan->ring_bytes + r.offset;
+}
+
+static bool metal_read(backend *b, region from, void *out, error *err)
+{
+    (void)err;
+    memcpy(out, address_of((metal *)b, from), from.size_bytes);
+    return true;
+}
+
+static bool metal_write(backend *b, region to, const void *data, error *err)
+{
+    (void)err;
+    memcpy(address_of((metal *)b, to), data, to.size_bytes);
+    return true;
+}
+
+static void copy_step(const metal *m, const step *s)
+{
+    const plan *p = m->program.plan;
+    memcpy(contents_of(m, BUFFER_ROWS), s->rows, s->n_rows * sizeof *s->rows);
+    if (s->n_outputs > 0)
+        memcpy(contents_of(m, BUFFER_OUTPUTS), s->outputs, s->n_outputs * sizeof *s->outputs);
+    for (const op *o = p->ops; p->n_inputs > 0 && o < p->ops + p->n_ops; o++)
+        if (o->kind == OP_INPUT)
+            memcpy(address_of(m, (region){.kind = REGION_VALUE, .index = o->out[0]}),
+                   s->inputs[o->input.index],
+                   sizeof(float) * s->n_rows * p->values[o->out[0]].width);
+}
+
+static bool metal_submit(backend *b, const step *s, error *err)
+{
+    metal *m = (metal *)b;
+    copy_step(m, s);
+    encoder e = {.gpu = &m->gpu,
+                 .program = &m->program,
+                 .purpose = ENCODE_TO_RUN,
+                 .prefill = s->prefill,
+                 .n_rows = s->n_rows,
+                 .n_outputs = s->n_outputs,
+                 .first_row = s->rows[0],
+                 .op_seconds = s->op_seconds,
+                 .err = err};
+    for (int i = 0; i < s->n_rows; i++)
+        e.last_position = MAX_OF(e.last_position, s->rows[i].position);
+    RETURN_POOLED(m, encode_step(&e) && gpu_commit(&m->gpu, err));
+}
+
+static bool metal_wait(backend *b, error *err)
+{
+    metal *m = (metal *)b;
+    RETURN_POOLED(m, gpu_finish(&m->gpu, err));
+}
+
+static bool time_reading(gpu *device, uint64_t size_bytes, double *bytes_per_second, error *err)
+{
+    enum { N_RUNS = 4, THREAD_WORDS = 64 };
+    obj memory = NULL;
+    bool ok = gpu_allocate(device, size_bytes, "the bandwidth test", &memory, err);
+    if (ok)
+        memset(gpu_contents(device, memory), 1, size_bytes);
+    uint32_t n_words = (uint32_t)(size_bytes / 16);
+    dispatch d = {.kernel = {"ends", "read_through"},
+                  ARGUMENTS(n_words),
+                  .buffers = {{memory}, {memory}},
+                  .groups = {DIV_UP(n_words, THREAD_WORDS * WIDE_GROUP)},
+                  .n_threads = WIDE_GROUP};
+    double best_seconds = INFINITY;
+    for (int i = 0; ok && i < N_RUNS; i++) {
+        double before = device->busy_seconds;
+        ok = gpu_dispatch(device, &d, err) && gpu_finish(device, err);
+        best_seconds = fmin(best_seconds, device->busy_seconds - before);
+    }
+    objc_drop(&device->rt, &memory);
+    *bytes_per_second = (double)size_bytes / best_seconds;
+    return ok;
+}
+
+/* The largest system cache has 192 MB. */
+static bool metal_measure_bandwidth(backend *b, double *bytes_per_second, error *err)
+{
+    metal *m = (metal *)b;
+    uint64_t used_bytes = m->program.weights.view_bytes + allocated_bytes(&m->program);
+    uint64_t size_bytes = MIN_OF(1U << 30, m->gpu.max_buffer_bytes);
+    size_bytes = MIN_OF(size_bytes, MAX_OF(m->gpu.working_set_bytes - used_bytes, size_bytes / 4));
+    RETURN_POOLED(m, time_reading(&m->gpu, size_bytes, bytes_per_second, err));
+}
+
+static void metal_close(backend *b)
+{
+    metal *m = (metal *)b;
+    void *pool = m->gpu.rt.push_pool();
+    unload(m);
+    gpu_close(&m->gpu);
+    m->gpu.rt.pop_pool(pool);
+    free(m);
+}
+
+static bool open_device(metal *m, error *err)
+{
+    RETURN_POOLED(m, gpu_open(&m->gpu, err));
+}
+
+static bool metal_open(const backend_options *options, backend **out, error *err)
+{
+    (void)options;
+    objc_runtime rt;
+    if (!objc_open(&rt, err))
+        return false;
+    metal *m = calloc(1, sizeof *m);
+    if (!m)
+        return error_no_memory(err);
+    m->base.api = &metal_backend;
+    m->gpu.rt = rt;
+    if (!open_device(m, err)) {
+        metal_close(&m->base);
+        return false;
+    }
+    const gpu *g = &m->gpu;
+    device_info *info = &m->base.device;
+    snprintf(info->description, sizeof info->description,
+             "Metal: %s, %.1f GiB working set, buffers up to %.1f GiB, %s residency sets", g->name,
+             GIB(g->working_set_bytes), GIB(g->max_buffer_bytes),
+             g->has_residency_sets ? "with" : "no");
+    info->memory_bytes = g->working_set_bytes;
+    info->prefill_rows =
+        (int)MIN_OF(PREFILL_ROWS, MAX_OF(g->max_buffer_bytes / SCRATCH_BYTES_PER_ROW, MATMUL_TILE));
+    *out = &m->base;
+    return true;
+}
+
+const backend_api metal_backend = {
+    .name = "metal",
+    .open = metal_open,
+    .close = metal_close,
+    .measure = metal_measure,
+    .load = metal_load,
+    .map_page = metal_map_page,
+    .read = metal_read,
+    .write = metal_write,
+    .submit = metal_submit,
+    .wait = metal_wait,
+    .measure_bandwidth = metal_measure_bandwidth,
+};
