@@ -70,7 +70,6 @@ static void attend_to_panel(head_state *s, const row_layout *layout, const uint8
     kernels->mix_rows(&(row_mix){.weights = scores[0],
                                  .rows = s->keys,
                                  .sums = s->sums,
-                                 .weight_stride = PANEL_ROWS,
                                  .row_stride = s->stride,
                                  .n_heads = s->n_heads,
                                  .n_rows = n_keys,

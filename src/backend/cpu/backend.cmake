@@ -1,4 +1,31 @@
+include(CheckCCompilerFlag)
+
+# A sum must round alike in every variant of a loop, so the compiler may not choose where to fuse.
 file(GLOB cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
 target_sources(rorqual_core PRIVATE ${cpu_sources})
-# A sum must round alike in every variant of a loop, so the compiler may not choose where to fuse.
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
+# One build of the fast kernels, as `name`_kernels; dispatch.c chooses among them at run time.
+function(add_cpu_kernels name)
+  add_library(cpu_${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fast/kernels.c)
+  target_include_directories(cpu_${name} PRIVATE src)
+  target_compile_definitions(cpu_${name} PRIVATE KERNELS=${name}_kernels)
+  target_compile_options(cpu_${name} PRIVATE -ffp-contract=off ${ARGN})
+  target_sources(rorqual_core PRIVATE $<TARGET_OBJECTS:cpu_${name}>)
+endfunction()
+
+add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx2 ${avx2})
+  add_cpu_kernels(avx512_vnni ${avx2} -mavx512vnni -mavx512vl -mavx512bw -mavx512dq
+    -mprefer-vector-width=256)
+  check_c_compiler_flag(-mavxvnni RORQUAL_HAVE_AVX_VNNI)
+  if(RORQUAL_HAVE_AVX_VNNI)
+    add_cpu_kernels(avx_vnni ${avx2} -mavxvnni)
+    set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/dispatch.c
+      PROPERTIES COMPILE_DEFINITIONS RORQUAL_HAVE_AVX_VNNI)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_cpu_kernels(dotprod -march=armv8.2-a+dotprod)
+endif()

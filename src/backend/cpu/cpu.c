@@ -72,7 +72,9 @@ bool cpu_open_with(const cpu_kernels *kernels, int n_threads, backend **out, err
 
 static bool open_device(const backend_options *options, backend **out, error *err)
 {
-    return cpu_open_with(&exact_kernels, options->n_threads, out, err);
+    const cpu_kernels *fast[MAX_KERNEL_SETS];
+    cpu_fast_kernels(fast);
+    return cpu_open_with(options->exact ? &exact_kernels : fast[0], options->n_threads, out, err);
 }
 
 static void close_device(backend *b)

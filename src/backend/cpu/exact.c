@@ -29,7 +29,7 @@ static void mix_rows(const row_mix *mix)
     for (int h = 0; h < mix->n_heads; h++)
         for (int r = 0; r < mix->n_rows; r++)
             floats_add_scaled(mix->sums + h * mix->row_stride, mix->rows + r * mix->row_stride,
-                              mix->weights[h * mix->weight_stride + r], mix->width);
+                              mix->weights[h * PANEL_ROWS + r], mix->width);
 }
 
 static void score_keys(const index_queries *queries, const uint8_t *keys, int n, float *scores)

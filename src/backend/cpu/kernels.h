@@ -42,11 +42,11 @@ static inline size_t product_scratch_bytes(int n_columns)
     return ((size_t)n_columns / FAST_COLUMNS + 1) * PANEL_ROWS * QUANTISED_BYTES;
 }
 
-/* sums[h] += the sum over r of weights[h * weight_stride + r] * rows[r]. */
+/* sums[h] += the sum over r of weights[h * PANEL_ROWS + r] * rows[r]. */
 typedef struct {
     const float *weights, *rows;
     float *sums;
-    size_t weight_stride, row_stride; /* the second is also that of the sums */
+    size_t row_stride; /* also that of the sums */
     int n_heads, n_rows, width;
 } row_mix;
 

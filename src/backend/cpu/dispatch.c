@@ -1,0 +1,63 @@
+/* Asks the processor which builds of fast/kernels.c it can run. */
+#include "backend/cpu/kernels.h"
+
+extern const cpu_kernels avx512_vnni_kernels, avx_vnni_kernels, avx2_kernels, dotprod_kernels,
+    baseline_kernels;
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+/* Not every compiler's __builtin_cpu_supports() knows these two. */
+static bool has_f16c(void)
+{
+    unsigned r[4];
+    return __get_cpuid(1, &r[0], &r[1], &r[2], &r[3]) && (r[2] & bit_F16C);
+}
+
+static inline bool has_avx_vnni(void)
+{
+    unsigned r[4];
+    return __get_cpuid_count(7, 0, &r[0], &r[1], &r[2], &r[3]) && r[0] >= 1 &&
+           __get_cpuid_count(7, 1, &r[0], &r[1], &r[2], &r[3]) && (r[0] & 1U << 4);
+}
+
+static int list_extensions(const cpu_kernels **sets)
+{
+    int n = 0;
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c())
+        return n;
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
+        sets[n++] = &avx512_vnni_kernels;
+#ifdef RORQUAL_HAVE_AVX_VNNI
+    if (has_avx_vnni())
+        sets[n++] = &avx_vnni_kernels;
+#endif
+    sets[n++] = &avx2_kernels;
+    return n;
+}
+
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static int list_extensions(const cpu_kernels **sets)
+{
+    sets[0] = &dotprod_kernels;
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+}
+
+#else
+/* Every Apple chip has the dot product, so there it is part of the baseline. */
+static int list_extensions(const cpu_kernels **sets)
+{
+    (void)sets;
+    return 0;
+}
+#endif
+
+int cpu_fast_kernels(const cpu_kernels *sets[MAX_KERNEL_SETS])
+{
+    int n = list_extensions(sets);
+    sets[n] = &baseline_kernels;
+    return n + 1;
+}

@@ -1,0 +1,42 @@
+/* The fast kernels. This file is compiled once for each instruction set; see backend.cmake. */
+#include "backend/cpu/fast/cache_rows.h"
+#include "backend/cpu/fast/float_products.h"
+
+/* A function for each type, so that registers are allocated for each alone. */
+#define SPECIALISE(name, template, type)                                                           \
+    static void name(const product *p)                                                             \
+    {                                                                                              \
+        const product copy = *p; /* which no store can alias */                                    \
+        template(type, &copy);                                                                     \
+    }
+
+SPECIALISE(multiply_f32, multiply_floats, TYPE_F32)
+SPECIALISE(multiply_f16, multiply_floats, TYPE_F16)
+SPECIALISE(multiply_bf16, multiply_floats, TYPE_BF16)
+SPECIALISE(multiply_q8_0, multiply_blocks, TYPE_Q8_0)
+SPECIALISE(multiply_q2_k, multiply_blocks, TYPE_Q2_K)
+SPECIALISE(multiply_q4_k, multiply_blocks, TYPE_Q4_K)
+SPECIALISE(multiply_iq2_xxs, multiply_blocks, TYPE_IQ2_XXS)
+SPECIALISE(multiply_mxfp4, multiply_blocks, TYPE_MXFP4)
+
+static void multiply(const product *p)
+{
+    static void (*const by_type[])(const product *) = {
+        [TYPE_F32] = multiply_f32,         [TYPE_F16] = multiply_f16,
+        [TYPE_BF16] = multiply_bf16,       [TYPE_Q8_0] = multiply_q8_0,
+        [TYPE_Q2_K] = multiply_q2_k,       [TYPE_Q4_K] = multiply_q4_k,
+        [TYPE_IQ2_XXS] = multiply_iq2_xxs, [TYPE_MXFP4] = multiply_mxfp4,
+    };
+    by_type[p->type](p);
+}
+
+const cpu_kernels KERNELS = {
+    .name = INSTRUCTION_SET,
+    .quantise = quantise,
+    .multiply = multiply,
+    .unpack_row = unpack_row,
+    .exponentiate = exponentiate,
+    .mix_rows = mix_rows,
+    .prepare_queries = prepare_queries,
+    .score_keys = score_keys,
+};

@@ -1,0 +1,212 @@
+/* Every block type is multiplied in one form. A slice is LANES runs of 32 values, with a run in
+ * each lane: eight vectors of bytes, and a vector of scales. The integer products of a slice then
+ * add up without crossing lanes, and one float multiplication scales all its runs. Inputs are
+ * rounded to bytes in the same form, with a scale for each run. */
+#ifndef RORQUAL_BACKEND_CPU_FAST_SLICES_H
+#define RORQUAL_BACKEND_CPU_FAST_SLICES_H
+
+#include "backend/cpu/fast/vector.h"
+
+enum { SLICE_VALUES = 32 * LANES, SLICES_PER_BLOCK = FAST_COLUMNS / SLICE_VALUES };
+
+/* Weights: scale * (code - bias) - extra[0] in a run's first half, and extra[1] in its second.
+ * Inputs: scale * code. Their extras are minus the sums of the two halves if the weights have
+ * minimums, and else extra[0] is the integer -bias * (sum of the codes). */
+typedef struct {
+    vbits codes[8];
+    vfloat scale;
+    vfloat extra[2];
+} slice;
+
+_Static_assert(SLICES_PER_BLOCK * sizeof(slice) == QUANTISED_BYTES, "the size in kernels.h");
+
+INLINE bool has_minimums(tensor_type type)
+{
+    return type == TYPE_Q2_K || type == TYPE_Q4_K;
+}
+
+/* x86 multiplies unsigned by signed bytes. Without VNNI two products must also fit 16 bits, which
+ * biased Q8_0 codes would not: those move their signs over to the input. */
+INLINE bool moves_signs(tensor_type type)
+{
+    return PAIRED_DOT && type == TYPE_Q8_0;
+}
+
+INLINE int code_bias(tensor_type type)
+{
+    if (SIGNED_DOT || has_minimums(type) || moves_signs(type))
+        return 0;
+    return type == TYPE_Q8_0 ? 128 : type == TYPE_IQ2_XXS ? 43 : 12;
+}
+
+/* Of FAST_COLUMNS weights. */
+INLINE size_t stored_bytes(tensor_type type)
+{
+    return type == TYPE_Q8_0    ? 8 * 34
+           : type == TYPE_Q2_K  ? 84
+           : type == TYPE_Q4_K  ? 144
+           : type == TYPE_MXFP4 ? 8 * 17
+                                : 66;
+}
+
+INLINE vbits v_bytes(uint8_t byte)
+{
+    return v_splat_bits(byte * 0x01010101U);
+}
+
+INLINE vbits add_bytes(vbits a, int byte)
+{
+    return (vbits)((vbyte)a + (uint8_t)byte);
+}
+
+/* Lane i of the four vectors gets the 16 bytes at p + i / sharing * stride. */
+INLINE void load_runs(const uint8_t *p, size_t stride, int sharing, vbits v[4])
+{
+    UNROLLED
+    for (int i = 0; i < 4; i++)
+        v[i] = v_sections(p + i / sharing * stride, 4 / sharing * stride);
+    v_transpose(v);
+}
+
+INLINE vbits lane_numbers(void)
+{
+    return v_from_u8(0x0706050403020100U);
+}
+
+/* The half float at p, in every lane. */
+INLINE vfloat splat_half(const uint8_t *p)
+{
+    vshort halves = (vshort){0} + (int16_t)load_u16(p);
+    return v_from_halves(&halves);
+}
+
+/* Twice the value of each E2M1 code, plus the bias. */
+INLINE vbits e2m1_codes(vbits nibbles, int bias)
+{
+    static const int8_t doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    vbits table = add_bytes(v_sections((const uint8_t *)doubled, 0), bias);
+    return v_shuffle(table, nibbles & v_bytes(15));
+}
+
+INLINE void unpack_q8_0(const uint8_t *block, int part, slice *s)
+{
+    block += part * LANES * 34;
+    load_runs(block + 2, 34, 1, s->codes);
+    load_runs(block + 18, 34, 1, s->codes + 4);
+    vshort scales = {0};
+    UNROLLED
+    for (int lane = 0; lane < LANES; lane++)
+        scales[lane] = (int16_t)load_u16(block + lane * 34);
+    s->scale = v_from_halves(&scales);
+    UNROLLED
+    for (int j = 0; j < 8; j++)
+        s->codes[j] ^= v_bytes((uint8_t)code_bias(TYPE_Q8_0));
+}
+
+/* The 4-bit scales, of which a run has two, are multiplied into the codes. */
+INLINE void unpack_q2_k(const uint8_t *block, int part, slice *s)
+{
+    vbits both = v_from_u16(block + part * 2 * LANES);
+    vbits shifts = (lane_numbers() & 3) * 2;
+    UNROLLED
+    for (int half = 0; half < 2; half++) {
+        vbits stored = v_sections(block + 16 + 32 * part + 16 * half, 32);
+        vbits scales = both >> 8 * half & 15;
+        UNROLLED
+        for (uint32_t j = 0; j < 4; j++) {
+            vbits word = v_shuffle(stored, v_splat_bits(0x03020100U + j * 0x04040404U));
+            vshort codes = (vshort)(word >> shifts & v_bytes(3));
+            s->codes[4 * half + j] = (vbits)(codes * (vshort)(scales | scales << 16));
+        }
+        s->extra[half] = splat_half(block + 82) * v_to_floats(both >> (8 * half + 4) & 15);
+    }
+    s->scale = splat_half(block + 80);
+}
+
+INLINE void unpack_q4_k(const uint8_t *block, int part, slice *s)
+{
+    load_runs(block + 16 + 64 * part, 32, 2, s->codes);
+    load_runs(block + 32 + 64 * part, 32, 2, s->codes + 4);
+    UNROLLED
+    for (int j = 0; j < 8; j++)
+        s->codes[j] = s->codes[j] >> (lane_numbers() & 1) * 4 & v_bytes(15);
+    vfloat factors[2]; /* scales, then minimums */
+    UNROLLED
+    for (int i = 0; i < 2; i++) {
+        uint32_t first = load_u32(block + 4 + 4 * i);
+        uint64_t last = (load_u32(block + 12) >> 4 * i & 0x0f0f0f0fU) | (first >> 2 & 0x30303030U);
+        uint64_t bytes = (first & 0x3f3f3f3fU) | last << 32;
+        factors[i] = splat_half(block + 2 * i) * v_to_floats(v_from_u8(bytes >> 32 * part));
+    }
+    s->scale = factors[0];
+    s->extra[0] = s->extra[1] = factors[1];
+}
+
+/* A byte for each grid index: its seven stored signs, and their parity on top. */
+INLINE vbits iq2_signs(vbits words)
+{
+    static const uint8_t parity[16] = {0,   128, 128, 0,   128, 0,   0,   128,
+                                       128, 0,   0,   128, 0,   128, 128, 0};
+    vbits pairs = (words & 0x3fff) | (words << 2 & 0x3fff0000);
+    vbits signs = (pairs & 0x007f007f) | (pairs << 1 & 0x7f007f00);
+    return signs | v_shuffle(v_sections(parity, 0), (signs ^ signs >> 4) & v_bytes(15));
+}
+
+/* Here vector j holds value j of each of a run's four grid entries, so that a shift finds both its
+ * magnitudes and its signs. The inputs are ordered to match. */
+INLINE void unpack_iq2_xxs(const uint8_t *block, int part, const packed_grid *grid, slice *s)
+{
+    static const uint8_t magnitudes[2][16] = {
+        {8, 25, 43, 0, 8, 25, 43, 0, 8, 25, 43, 0},
+        {8, 8, 8, 0, 25, 25, 25, 0, 43, 43, 43, 0},
+    };
+    const uint8_t *runs = block + 2 + part * 8 * LANES;
+    vbits indexes;
+    vbits words;
+    v_deinterleave(v_sections(runs, 32), v_sections(runs + 16, 32), &indexes, &words);
+    vbits planes[2];
+    v_grid_planes(grid, runs, indexes, planes);
+    vbits signs = iq2_signs(words);
+    UNROLLED
+    for (int j = 0; j < 8; j++) {
+        vbits nibbles = planes[j / 4] >> 2 * (j & 2) & v_bytes(15);
+        vbits sizes = v_shuffle(v_sections(magnitudes[j % 2], 0), nibbles);
+        /* The added bit keeps a sign byte from being zero. */
+        vbits sign = j == 0 ? signs << 7 | v_bytes(1) : (signs | v_bytes(1)) << (7 - j);
+        s->codes[j] = add_bytes(v_negate_where(sizes, sign), code_bias(TYPE_IQ2_XXS));
+    }
+    s->scale = splat_half(block) * v_fma(v_to_floats(words >> 28), v_splat(0.25F), v_splat(0.125F));
+}
+
+INLINE void unpack_mxfp4(const uint8_t *block, int part, slice *s)
+{
+    block += part * LANES * 17;
+    vbits stored[4];
+    load_runs(block + 1, 17, 1, stored);
+    UNROLLED
+    for (int j = 0; j < 8; j++)
+        s->codes[j] = e2m1_codes(stored[j % 4] >> 4 * (j / 4), code_bias(TYPE_MXFP4));
+    uint64_t exponents = 0;
+    UNROLLED
+    for (int lane = 0; lane < LANES; lane++)
+        exponents |= (uint64_t)block[lane * 17] << 8 * lane;
+    s->scale = (vfloat)(v_from_u8(exponents) << 23) * 0.5F;
+}
+
+/* Slice `part` of the FAST_COLUMNS weights at `block`. Extras that the type lacks are not set. */
+INLINE void unpack(tensor_type type, const uint8_t *block, int part, const packed_grid *grid,
+                   slice *s)
+{
+    if (type == TYPE_Q8_0)
+        unpack_q8_0(block, part, s);
+    else if (type == TYPE_Q2_K)
+        unpack_q2_k(block, part, s);
+    else if (type == TYPE_Q4_K)
+        unpack_q4_k(block, part, s);
+    else if (type == TYPE_IQ2_XXS)
+        unpack_iq2_xxs(block, part, grid, s);
+    else
+        unpack_mxfp4(block, part, s);
+}
+
+#endif
