@@ -7,6 +7,7 @@
  *
  * That encoder leaves the opener out unless a user's turn comes just before, and the model then
  * says nothing. Here every assistant turn has one. */
+#include "chat/call_syntax.h"
 #include "chat/prompt_writer.h"
 
 #include <stdlib.h>
@@ -260,6 +261,7 @@ const chat_format deepseek4_0731_format = {
     .markers = markers,
     .effort_prefix = {"", absolute_effort, beyond_effort},
     .write = write_prompt,
+    .calls = &dsml_syntax,
 };
 
 /* Its published files are those with the model's name and no date. */
@@ -270,4 +272,5 @@ const chat_format deepseek4_preview_format = {
     .markers = markers,
     .effort_prefix = {"", "", absolute_effort},
     .write = write_prompt,
+    .calls = &dsml_syntax,
 };

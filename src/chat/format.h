@@ -26,6 +26,7 @@ typedef struct chat_format {
     const char *const *markers; /* spellings, by chat_marker */
     const char *effort_prefix[EFFORT_COUNT];
     void (*write)(prompt_writer *w, const conversation *c);
+    const struct call_syntax *calls; /* how replies spell tool calls */
 } chat_format;
 
 extern const chat_format deepseek4_0731_format, deepseek4_preview_format;

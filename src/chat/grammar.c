@@ -1,0 +1,321 @@
+#include "chat/grammar.h"
+
+enum { MAX_SPACES = 16 }; /* between two tags */
+
+static bool check_name(const grammar_options *options, size_t index, error *err)
+{
+    span name = options->tools[index].name;
+    bool ok = name.size > 0 && name.size <= GRAMMAR_MAX_NAME_BYTES;
+    for (size_t i = 0; ok && i < name.size; i++)
+        ok = (unsigned char)name.data[i] >= ' ' && !strchr("\"<>", name.data[i]);
+    if (!ok)
+        return error_set(err, ERR_INPUT,
+                         "tools[%zu]: a name has 1 to %d bytes, and no quote, angle bracket or "
+                         "control character",
+                         index, GRAMMAR_MAX_NAME_BYTES);
+    for (size_t i = 0; i < index; i++)
+        if (span_equal(options->tools[i].name, name))
+            return error_set(err, ERR_INPUT, "tools: two are named %.*s", (int)name.size,
+                             name.data);
+    return true;
+}
+
+static bool add_tool(grammar *g, const grammar_tool *tool, int index, error *err)
+{
+    char *name = schema_store_allocate(&g->store, tool->name.size + 1, 1);
+    if (!name)
+        return error_no_memory(err);
+    memcpy(name, tool->name.data, tool->name.size);
+    literal *entry = &g->names.items[g->names.count++];
+    *entry = (literal){.text = {name, tool->name.size}, .index = index};
+    if (!(tool->strict ? schema_compile : schema_compile_names)(&g->store, tool->parameters,
+                                                                &entry->value, err))
+        return error_set(err, err->code, "strict tool %s: %s", name, err->message);
+    for (int i = 0; i < entry->value->n_options; i++)
+        if (entry->value->options[i]->types & TYPE_OBJECT)
+            return true;
+    return error_set(err, ERR_INPUT, "strict tool %s: its parameters must be an object", name);
+}
+
+static bool add_tools(grammar *g, const grammar_options *options, error *err)
+{
+    if (options->n_tools > GRAMMAR_MAX_TOOLS)
+        return error_set(err, ERR_INPUT, "tools: more than %d", GRAMMAR_MAX_TOOLS);
+    g->names.items = schema_store_allocate(&g->store, options->n_tools, sizeof(literal));
+    if (!g->names.items)
+        return error_no_memory(err);
+    for (size_t i = 0; i < options->n_tools; i++) {
+        const grammar_tool *tool = &options->tools[i];
+        bool callable = options->choice == TOOLS_NAMED
+                            ? span_equal(tool->name, options->named_tool)
+                            : options->choice != TOOLS_NONE && !tool->barred;
+        if (!check_name(options, i, err) || (callable && !add_tool(g, tool, (int)i, err)))
+            return false;
+    }
+    literals_sort(&g->names);
+    return options->choice < TOOLS_REQUIRED || g->names.count > 0 ||
+           error_set(err, ERR_INPUT, "tool_choice asks for a tool that is not in tools");
+}
+
+bool grammar_open(grammar *g, const chat_template *chat, const grammar_options *options, error *err)
+{
+    *g = (grammar){
+        .chat = chat,
+        .syntax = chat->format->calls,
+        .first_place = options->choice >= TOOLS_REQUIRED ? PLACE_START
+                       : options->json                   ? PLACE_DOCUMENT
+                                                         : PLACE_PROSE,
+        .guards_calls = options->n_tools > 0 || options->choice == TOOLS_NONE,
+        .max_calls = options->single_call || options->choice == TOOLS_NAMED ? 1 : GRAMMAR_MAX_CALLS,
+    };
+    if (!add_tools(g, options, err) ||
+        (options->json && !schema_compile(&g->store, options->schema, &g->document, err)))
+        return false;
+    for (int i = 0; g->names.count > 0 && i < g->syntax->n_tags; i++)
+        g->tags_from[g->syntax->tags[i].from] |= 1U << i;
+    g->tags_from[PLACE_PROSE] = g->tags_from[PLACE_DOCUMENT] = g->tags_from[PLACE_START];
+    return true;
+}
+
+void grammar_close(grammar *g)
+{
+    schema_store_free(&g->store);
+    json_matcher_free(&g->matcher);
+}
+
+bool grammar_start(grammar *g, call_place place, grammar_state *out)
+{
+    *out = (grammar_state){.place = place};
+    return place != PLACE_DOCUMENT || json_match_start(&g->matcher, g->document, &out->json);
+}
+
+static bool add_json(grammar *g, grammar_state *s, span text, buffer *out)
+{
+    if (out)
+        buffer_add(out, text.data, text.size);
+    bool skips = s->place == PLACE_STRING && !s->is_checked;
+    for (size_t i = 0; !skips && i < text.size; i++)
+        if (!json_match_byte(&g->matcher, &s->json, (unsigned char)text.data[i]))
+            return false;
+    return true;
+}
+
+/* Raw text, escaped as json_dump() does it, which is how a schema's literals are spelled. */
+static bool add_text(grammar *g, grammar_state *s, span text, buffer *out)
+{
+    static const char plain[] = "\"\\\n\r\t\b\f", escaped[] = "\"\\nrtbf";
+    static const char hex[] = "0123456789abcdef";
+    for (size_t i = 0; s->place != PLACE_PROSE && i < text.size; i++) {
+        unsigned char byte = text.data[i];
+        char escape[] = {'\\', 'u', '0', '0', hex[byte >> 4], hex[byte & 15]};
+        span spelling = {text.data + i, 1};
+        if (byte < ' ' || byte == '"' || byte == '\\') {
+            const char *known = memchr(plain, byte, sizeof plain - 1);
+            if (known)
+                escape[1] = escaped[known - plain];
+            spelling = (span){escape, known ? 2 : sizeof escape};
+        }
+        if (!add_json(g, s, spelling, out))
+            return false;
+    }
+    return true;
+}
+
+static bool leave_place(grammar *g, grammar_state *s, buffer *out)
+{
+    if (s->place == PLACE_NAME) {
+        const literal *tool = &g->names.items[s->names.first];
+        s->n_arguments = 0;
+        return tool->text.size == s->name_bytes &&
+               json_match_start(&g->matcher, tool->value, &s->json) &&
+               add_json(g, s, span_of("{"), out);
+    }
+    if (s->place == PLACE_KEY)
+        return add_json(g, s, span_of("\": "), out);
+    if (s->place == PLACE_STRING) {
+        s->is_checked = true;
+        return add_json(g, s, span_of("\""), out);
+    }
+    if (s->place == PLACE_JSON)
+        return json_match_complete(&g->matcher, s->json, 1);
+    return s->place != PLACE_DOCUMENT || !s->is_checked;
+}
+
+/* Does what a whole tag means. */
+static bool follow_tag(grammar *g, grammar_state *s, const call_tag *tag, buffer *out)
+{
+    if (!leave_place(g, s, out))
+        return false;
+    s->tags = s->offset = s->n_spaces = 0;
+    s->is_checked = true;
+    s->place = tag->to;
+    if (s->place == PLACE_NAME) {
+        s->names = (literal_range){0, g->names.count};
+        s->name_bytes = 0;
+        return s->n_calls < (uint32_t)g->max_calls;
+    }
+    if (s->place == PLACE_KEY)
+        return add_json(g, s, span_of(s->n_arguments++ ? ", \"" : "\""), out);
+    if (s->place == PLACE_STRING) {
+        if (!add_json(g, s, span_of("\""), out))
+            return false;
+        s->is_checked = !json_match_any_text(&g->matcher, s->json);
+    }
+    if (s->place == PLACE_AFTER_CALL) {
+        s->n_calls++;
+        return add_json(g, s, span_of("}"), out);
+    }
+    return true;
+}
+
+/* Those of the tags that would be right here, so that none is begun that cannot be finished. */
+static uint32_t fitting_tags(grammar *g, const grammar_state *s, uint32_t tags)
+{
+    for (uint32_t rest = tags; rest; rest &= rest - 1) {
+        int i = __builtin_ctz(rest);
+        grammar_state trial = *s;
+        json_mark mark = json_match_mark(&g->matcher);
+        if (!follow_tag(g, &trial, &g->syntax->tags[i], NULL))
+            tags &= ~(1U << i);
+        json_match_undo(&g->matcher, mark);
+    }
+    return tags;
+}
+
+static bool is_marker_byte(char byte)
+{
+    return byte >= 1 && byte <= CALL_MAX_MARKERS;
+}
+
+static uint32_t tags_with(const grammar *g, uint32_t tags, uint32_t offset, int symbol)
+{
+    for (uint32_t rest = tags; rest; rest &= rest - 1) {
+        int i = __builtin_ctz(rest);
+        char byte = g->syntax->tags[i].text[offset];
+        if (symbol != (is_marker_byte(byte) ? SYMBOL_MARKER + (int)g->syntax->markers[byte - 1]
+                                            : (unsigned char)byte))
+            tags &= ~(1U << i);
+    }
+    return tags;
+}
+
+/* `tags` are those that go on with the symbol just read. */
+static bool advance_tag(grammar *g, grammar_state *s, uint32_t tags, buffer *out)
+{
+    if (!tags)
+        return false;
+    const call_tag *tag = &g->syntax->tags[__builtin_ctz(tags)];
+    s->tags = tags;
+    return tag->text[++s->offset] || follow_tag(g, s, tag, out);
+}
+
+/* The bytes before the marker of the tag that ends free text. They are text until it comes. */
+static span lead_of(const grammar *g, call_place place)
+{
+    if (!g->tags_from[place])
+        return span_of("");
+    span lead = {g->syntax->tags[__builtin_ctz(g->tags_from[place])].text, 0};
+    while (!is_marker_byte(lead.data[lead.size]))
+        lead.size++;
+    return lead;
+}
+
+/* What looked like the start of a tag was text. */
+static bool release_lead(grammar *g, grammar_state *s, buffer *out)
+{
+    span held = {lead_of(g, s->place).data, s->offset};
+    s->offset = 0;
+    return add_text(g, s, held, out);
+}
+
+static bool text_byte(grammar *g, grammar_state *s, char byte, buffer *out)
+{
+    span lead = lead_of(g, s->place);
+    if (s->offset == lead.size || byte != lead.data[s->offset]) {
+        if (!release_lead(g, s, out))
+            return false;
+        if (lead.size == 0 || byte != lead.data[0])
+            return add_text(g, s, (span){&byte, 1}, out);
+    }
+    s->offset++;
+    if (!s->is_checked || fitting_tags(g, s, g->tags_from[s->place]))
+        return true;
+    grammar_state trial = *s;
+    return release_lead(g, &trial, NULL);
+}
+
+static bool text_marker(grammar *g, grammar_state *s, int symbol, buffer *out)
+{
+    if (s->offset == lead_of(g, s->place).size) {
+        uint32_t tags = tags_with(g, g->tags_from[s->place], s->offset, symbol);
+        if (tags)
+            return advance_tag(g, s, fitting_tags(g, s, tags), out);
+    }
+    chat_marker marker = symbol - SYMBOL_MARKER;
+    if (s->place == PLACE_STRING)
+        return marker != MARKER_END && !s->is_checked && release_lead(g, s, out) &&
+               add_text(g, s, span_of(g->chat->format->markers[marker]), out);
+    s->offset = 0;
+    for (int i = 0; g->guards_calls && i < g->syntax->n_markers; i++)
+        if (g->syntax->markers[i] == marker)
+            return false;
+    return true;
+}
+
+static bool is_space(int symbol)
+{
+    return symbol == ' ' || symbol == '\n' || symbol == '\t' || symbol == '\r';
+}
+
+bool grammar_step(grammar *g, grammar_state *s, int symbol, buffer *arguments)
+{
+    if (s->tags)
+        return advance_tag(g, s, tags_with(g, s->tags, s->offset, symbol), arguments);
+    char byte = (char)symbol;
+    if (s->place == PLACE_PROSE || s->place == PLACE_STRING)
+        return symbol < SYMBOL_MARKER ? text_byte(g, s, byte, arguments)
+                                      : text_marker(g, s, symbol, arguments);
+
+    uint32_t begun = tags_with(g, g->tags_from[s->place], 0, symbol);
+    uint32_t fitting = fitting_tags(g, s, begun);
+    if (fitting)
+        return advance_tag(g, s, fitting, arguments);
+    if (symbol == SYMBOL_END)
+        return s->place == PLACE_DOCUMENT ? json_match_complete(&g->matcher, s->json, 0)
+                                          : s->place >= PLACE_AFTER_CALL;
+    if (symbol >= SYMBOL_MARKER)
+        return false;
+
+    switch (s->place) {
+    case PLACE_DOCUMENT:
+        s->is_checked |= !is_space(symbol);
+        return json_match_byte(&g->matcher, &s->json, symbol);
+    case PLACE_NAME:
+        return literals_narrow(&g->names, &s->names, s->name_bytes++, symbol);
+    case PLACE_KEY:
+        return !begun && symbol >= ' ' && add_text(g, s, (span){&byte, 1}, arguments);
+    case PLACE_JSON: /* only a tag may end the value; the object around it is ours */
+        if ((byte == ',' || byte == '}') && json_match_complete(&g->matcher, s->json, 1))
+            return false;
+        return add_json(g, s, (span){&byte, 1}, arguments);
+    default:
+        return is_space(symbol) && ++s->n_spaces <= MAX_SPACES;
+    }
+}
+
+bool grammar_takes_any_text(const grammar_state *s)
+{
+    return !s->tags && (s->place == PLACE_PROSE || (s->place == PLACE_STRING && !s->is_checked));
+}
+
+uint32_t grammar_room(grammar *g, const grammar_state *s)
+{
+    if (s->tags || (s->place != PLACE_DOCUMENT && (s->place < PLACE_KEY || s->place > PLACE_JSON)))
+        return 0;
+    grammar_state trial = *s;
+    json_mark mark = json_match_mark(&g->matcher);
+    bool fits = s->place != PLACE_STRING || release_lead(g, &trial, NULL);
+    uint32_t room = fits ? json_match_room(&g->matcher, trial.json) : 0;
+    json_match_undo(&g->matcher, mark);
+    return room;
+}

@@ -1,0 +1,101 @@
+/* A JSON schema, compiled for matching byte by byte (json_match.h). */
+#ifndef RORQUAL_CHAT_SCHEMA_H
+#define RORQUAL_CHAT_SCHEMA_H
+
+#include "chat/json.h"
+
+enum {
+    SCHEMA_MAX_NODES = 4096,
+    SCHEMA_MAX_PROPERTIES = 128,   /* of one object */
+    SCHEMA_MAX_ALTERNATIVES = 128, /* of one value */
+    SCHEMA_MAX_LITERALS = 4096,    /* of one enum */
+};
+
+enum {
+    TYPE_NULL = 1,
+    TYPE_BOOLEAN = 2,
+    TYPE_INTEGER = 4,
+    TYPE_FRACTION = 8,
+    TYPE_STRING = 16,
+    TYPE_ARRAY = 32,
+    TYPE_OBJECT = 64,
+    TYPE_ANY = 127,
+};
+
+typedef struct schema_node schema_node;
+
+typedef struct {
+    span text;
+    const schema_node *value; /* of a property or a tool */
+    int index;                /* before sorting */
+} literal;
+
+typedef struct {
+    literal *items;
+    int count;
+} literal_list;
+
+/* In a sorted list, the literals that start with the bytes read so far. */
+typedef struct {
+    uint16_t first, end;
+} literal_range;
+
+void literals_sort(literal_list *list);
+
+/* Keeps those whose byte number `offset` is `byte`. Returns whether any is left. */
+bool literals_narrow(const literal_list *list, literal_range *range, size_t offset, int byte);
+
+/* A bit for each of an object's sorted keys. */
+typedef struct {
+    uint64_t words[SCHEMA_MAX_PROPERTIES / 64];
+} key_set;
+
+static inline bool key_set_has(const key_set *set, int key)
+{
+    return set->words[key / 64] >> key % 64 & 1;
+}
+
+static inline void key_set_add(key_set *set, int key)
+{
+    set->words[key / 64] |= (uint64_t)1 << key % 64;
+}
+
+struct schema_node {
+    /* A value matches one of these, none of which has a choice of its own. A node with no anyOf
+     * or $ref lists itself, and one that nothing matches lists none. */
+    const schema_node **options;
+    int n_options;
+
+    unsigned types;        /* of which any value within the limits below matches */
+    literal_list literals; /* single values that match, as JSON text */
+
+    uint32_t min_length, max_length;
+    double minimum, maximum; /* inclusive */
+
+    const schema_node **first_items, *items;
+    uint32_t n_first_items, min_items, max_items;
+
+    literal_list keys; /* escaped, each with its closing quote */
+    key_set required;
+    const schema_node *other_values;
+};
+
+/* Owns compiled nodes. Starts as {0}. */
+typedef struct {
+    void **blocks;
+    size_t n_blocks, capacity;
+} schema_store;
+
+/* A keyword that cannot be enforced is ERR_INPUT, by name. NULL compiles to any object. Nothing of
+ * `source` is kept. */
+bool schema_compile(schema_store *store, json_object *source, const schema_node **out, error *err);
+
+/* Any object, but only with the source's property names if it allows no others. */
+bool schema_compile_names(schema_store *store, json_object *source, const schema_node **out,
+                          error *err);
+
+/* Zeroed memory that lasts as long as the nodes, or NULL. */
+void *schema_store_allocate(schema_store *store, size_t count, size_t item_bytes);
+void schema_store_free(schema_store *store);
+
+#endif
