@@ -22,7 +22,8 @@ typedef struct {
 static const command commands[] = {
     {"chat", COMMAND_CHAT, FULL_BUILD(chat_command), "-m MODEL [options] [\"PROMPT\"]",
      "answer a prompt, or chat when there is none (the default command)"},
-    {"serve", COMMAND_SERVE, NULL, "-m MODEL [options]", "serve the OpenAI and Anthropic APIs"},
+    {"serve", COMMAND_SERVE, FULL_BUILD(serve_command), "-m MODEL [options]",
+     "serve the OpenAI and Anthropic APIs"},
     {"inspect", COMMAND_INSPECT, inspect_command, "-m MODEL [options]",
      "show a model's shape, weight types and memory plan"},
     {"bench", COMMAND_BENCH, bench_command, "-m MODEL [options]",

@@ -43,8 +43,9 @@ typedef struct {
     const char *seed; /* checked to be a 64-bit number; NULL for a fresh one */
     bool think, nothink, think_max;
 
-    const char *host, *api_key, *script;
-    int port;
+    const char *host, *api_key, *cors, *allow_host, *script;
+    int port, parallel, queue, thinking_budget;
+    bool no_repetition_guard, no_tool_mask, trace;
 
     count_list depths, streams;
     int decode_steps;

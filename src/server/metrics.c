@@ -1,0 +1,59 @@
+/* /metrics, in Prometheus's text format. */
+#include "base/util.h"
+#include "server/service.h"
+
+#include <inttypes.h>
+
+static void describe(buffer *out, const char *name, const char *type, const char *help)
+{
+    buffer_format(out, "# HELP rorqual_%s %s\n# TYPE rorqual_%s %s\n", name, help, name, type);
+}
+
+void metrics_write(server *s, buffer *out)
+{
+    scheduler_stats n = s->scheduler ? scheduler_read_stats(s->scheduler) : (scheduler_stats){0};
+    const struct {
+        const char *name, *help;
+        double value;
+    } rows[] = {
+        {"requests_open", "Requests that have not been answered in full.", s->n_jobs},
+        {"requests_waiting", "Requests that wait for a sequence.", n.n_waiting},
+        {"requests_running", "Requests in prefill or decode.", n.n_running},
+        {"requests_finished_total", "Generations that ended, for any reason.", n.n_finished},
+        {"requests_cancelled_total", "Generations that were cancelled.", n.n_cancelled},
+        {"requests_failed_total", "Generations that failed.", n.n_failed},
+        {"repetition_loops_total", "Replies in which a loop was broken.", s->n_loops},
+        {"prefilled_tokens_total", "Prompt tokens that were computed.", n.n_prefilled_tokens},
+        {"cached_tokens_total", "Prompt tokens that the cache held.", n.n_cached_tokens},
+        {"disk_tokens_total", "Cached tokens that were read from disk.", n.n_disk_tokens},
+        {"generated_tokens_total", "Tokens that were sampled.", n.n_generated_tokens},
+        {"prefill_steps_total", "Prefill steps.", n.n_prefill_steps},
+        {"decode_steps_total", "Decode steps, each shared by all running requests.",
+         n.n_decode_steps},
+        {"prefill_seconds_total", "Time in prefill steps.", n.prefill_seconds},
+        {"decode_seconds_total", "Time in decode steps.", n.decode_seconds},
+        {"context_tokens", "The longest conversation.", s->model.context_tokens},
+        {"cache_pages", "Pages of context in memory.", n.n_pages},
+        {"cache_pages_used", "Pages that requests or the cache hold.", n.n_pages_used},
+        {"cache_snapshot_bytes", "Memory in places to resume from.", n.snapshot_bytes},
+        {"cache_disk_bytes", "Size of the disk cache.", n.disk_bytes},
+        {"cache_disk_written_bytes_total", "Written to the disk cache.", n.disk_written_bytes},
+        {"cache_disk_faults_total", "Cache files that could not be used or written.",
+         n.n_disk_faults},
+    };
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        describe(out, rows[i].name, strstr(rows[i].name, "_total") ? "counter" : "gauge",
+                 rows[i].help);
+        buffer_format(out, "rorqual_%s %.15g\n", rows[i].name, rows[i].value);
+    }
+    describe(out, "first_token_seconds", "summary", "From joining the queue to the first token.");
+    buffer_format(out,
+                  "rorqual_first_token_seconds_sum %.15g\n"
+                  "rorqual_first_token_seconds_count %" PRIu64 "\n",
+                  s->first_token_seconds, s->n_first_tokens);
+    describe(out, "responses_total", "counter", "Responses by status; 499 is a client that left.");
+    for (int status = 0; status < STATUS_LIMIT; status++)
+        if (s->n_responses[status] > 0)
+            buffer_format(out, "rorqual_responses_total{status=\"%d\"} %" PRIu64 "\n", status,
+                          s->n_responses[status]);
+}

@@ -1,0 +1,124 @@
+#include "base/util.h"
+#include "server/service.h"
+
+#include <time.h>
+
+static const dialect *const dialects[] = {&chat_completions_dialect, &completions_dialect,
+                                          &responses_dialect, &messages_dialect};
+
+void send_body(server *s, struct evhttp_request *http, int status, const char *type,
+               const buffer *body)
+{
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(http);
+    if (evhttp_request_get_command(http) != EVHTTP_REQ_HEAD &&
+        (body->failed ||
+         evbuffer_add(evhttp_request_get_output_buffer(http), body->data, body->size) != 0))
+        status = HTTP_INTERNAL;
+    evhttp_add_header(headers, "Content-Type", type);
+    if (status == HTTP_SERVUNAVAIL)
+        evhttp_add_header(headers, "Retry-After", "1");
+    s->n_responses[status]++;
+    evhttp_send_reply(http, status, NULL, NULL);
+}
+
+/* One object has the members of both OpenAI's and Anthropic's. */
+static void put_model(const server *s, response *r)
+{
+    char date[32] = "";
+    struct tm parts;
+    if (gmtime_r(&(time_t){s->started}, &parts))
+        strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", &parts);
+    put(r,
+        "{'id':%s,'object':'model','type':'model','display_name':%s,'created':%l,'created_at':%s,"
+        "'owned_by':'rorqual','context_length':%d,'max_input_tokens':%d}",
+        s->model_name, s->model_name, s->started, date, s->model.context_tokens,
+        s->model.context_tokens);
+}
+
+static bool starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+/* Writes the page at a path that takes GET, and returns its type, or NULL if there is none. */
+static const char *write_page(server *s, const char *path, response *r)
+{
+    if (strcmp(path, "/metrics") == 0) {
+        metrics_write(s, &r->out);
+        return "text/plain; version=0.0.4; charset=utf-8";
+    }
+    if (strcmp(path, "/health") == 0) {
+        put(r, "{'status':'ok'}");
+    } else if (strcmp(path, "/v1/models") == 0) {
+        put(r, "{'object':'list','has_more':false,'first_id':%s,'last_id':%s,'data':[",
+            s->model_name, s->model_name);
+        put_model(s, r);
+        put(r, "]}");
+    } else if (starts_with(path, "/v1/models/")) { /* every name means the one model */
+        put_model(s, r);
+    } else {
+        return NULL;
+    }
+    return "application/json";
+}
+
+/* Returns 0 if the request has been answered or a job will answer it, else the error's status. */
+static int dispatch(server *s, struct evhttp_request *http, const char *path, response *r,
+                    error *err)
+{
+    enum evhttp_cmd_type method = evhttp_request_get_command(http);
+    bool is_preflight = method == EVHTTP_REQ_OPTIONS;
+    int refusal = access_check(s, http, !is_preflight && strcmp(path, "/health") != 0, err);
+    if (refusal)
+        return refusal;
+    if (is_preflight) {
+        send_body(s, http, HTTP_NOCONTENT, "text/plain", &r->out);
+        return 0;
+    }
+    if (!s->scheduler || scheduler_read_stats(s->scheduler).device_failed) {
+        error_format(err, ERR_CANCELLED, "the server is shutting down");
+        return HTTP_SERVUNAVAIL;
+    }
+
+    const dialect *d = r->dialect;
+    bool counts = d->count_path && strcmp(path, d->count_path) == 0;
+    bool posts = counts || strcmp(path, d->path) == 0;
+    if (posts && method == EVHTTP_REQ_POST)
+        return job_start(s, http, d, counts, err) ? 0 : status_of(err);
+    const char *type = posts ? NULL : write_page(s, path, r);
+    if (type && (method == EVHTTP_REQ_GET || method == EVHTTP_REQ_HEAD)) {
+        send_body(s, http, HTTP_OK, type, &r->out);
+        return 0;
+    }
+    if (!posts && !type) {
+        error_format(err, ERR_INPUT, "there is no such route; the APIs are under /v1");
+        return HTTP_NOTFOUND;
+    }
+    evhttp_add_header(evhttp_request_get_output_headers(http), "Allow",
+                      posts ? "POST" : "GET, HEAD");
+    error_format(err, ERR_INPUT, "this route takes %s", posts ? "POST" : "GET");
+    return HTTP_BADMETHOD;
+}
+
+void route_request(struct evhttp_request *http, void *server_pointer)
+{
+    server *s = server_pointer;
+    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(http));
+    path = path ? path : "";
+    bool is_anthropic =
+        evhttp_find_header(evhttp_request_get_input_headers(http), "anthropic-version");
+    response r = {.dialect = is_anthropic ? &messages_dialect : &chat_completions_dialect};
+    for (size_t i = 0; i < COUNT_OF(dialects); i++)
+        if (starts_with(path, dialects[i]->path))
+            r.dialect = dialects[i];
+
+    error err;
+    int status = dispatch(s, http, path, &r, &err);
+    if (status) {
+        server_log(s, "%d %.100s: %s", status, path, err.message);
+        buffer_clear(&r.out);
+        r.dialect->write_error(&r, status, &err);
+        send_body(s, http, status, "application/json", &r.out);
+    }
+    response_free(&r);
+}

@@ -1,0 +1,241 @@
+#include "base/util.h"
+#include "server/service.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <event2/listener.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    HEARTBEAT_MS = 500, /* a stream that is silent for two of these gets an event */
+    REPLAY_DISK_SHARE = 64,
+    SPARE_JOBS = 64, /* beyond the scheduler's: being prepared, or only counting tokens */
+    THREAD_STACK_BYTES = 4 << 20,
+};
+
+void server_log(const server *s, const char *format, ...)
+{
+    if (!s->options.log)
+        return;
+    va_list arguments, again;
+    va_start(arguments, format);
+    va_copy(again, arguments);
+    int length = vsnprintf(NULL, 0, format, arguments);
+    char *line = length < 0 ? NULL : malloc((size_t)length + 1);
+    if (line) {
+        vsnprintf(line, (size_t)length + 1, format, again);
+        for (char *at = line; *at; at++) /* parts of it are the client's */
+            *at = iscntrl((unsigned char)*at) ? '?' : *at;
+        s->options.log(s->options.log_context, line);
+    }
+    free(line);
+    va_end(again);
+    va_end(arguments);
+}
+
+void server_wake(server *s)
+{
+    if (!atomic_exchange(&s->wake_is_pending, true) && write(s->wake_pipe[1], "", 1) != 1)
+        atomic_store(&s->wake_is_pending, false);
+}
+
+void server_stop(server *s)
+{
+    atomic_store(&s->stop_is_asked, true);
+    server_wake(s);
+}
+
+static void on_wake(evutil_socket_t pipe_end, short what, void *context)
+{
+    (void)what;
+    server *s = context;
+    char byte;
+    if (read(pipe_end, &byte, 1) == 1)
+        atomic_store(&s->wake_is_pending, false);
+    jobs_advance(s);
+    if (s->scheduler && atomic_load(&s->stop_is_asked))
+        event_base_loopbreak(s->events);
+}
+
+static void on_heartbeat(evutil_socket_t unused, short what, void *context)
+{
+    (void)unused;
+    (void)what;
+    server *s = context;
+    evconnlistener_enable(s->listener);
+    jobs_heartbeat(s);
+}
+
+/* Out of descriptors, most likely. libevent would try again at once, for ever. */
+static void on_accept_error(struct evconnlistener *listener, void *unused)
+{
+    (void)unused;
+    evconnlistener_disable(listener);
+}
+
+static bool open_events(server *s, int socket)
+{
+    s->events = event_base_new();
+    s->http = s->events ? evhttp_new(s->events) : NULL;
+    struct evhttp_bound_socket *bound =
+        s->http ? evhttp_accept_socket_with_handle(s->http, socket) : NULL;
+    if (!bound) {
+        close(socket);
+        return false;
+    }
+    s->listener = evhttp_bound_socket_get_listener(bound);
+    evconnlistener_set_error_cb(s->listener, on_accept_error);
+    evhttp_set_gencb(s->http, route_request, s);
+    evhttp_set_bevcb(s->http, oversize_watch, NULL);
+    evhttp_set_allowed_methods(s->http, UINT16_MAX);
+    evhttp_set_max_body_size(s->http, SERVER_MAX_BODY_BYTES);
+    evhttp_set_max_headers_size(s->http, SERVER_MAX_HEADER_BYTES);
+    evhttp_set_timeout(s->http, SERVER_IDLE_SECONDS);
+    if (pipe(s->wake_pipe) != 0)
+        return false;
+    int ms = s->options.heartbeat_ms ? s->options.heartbeat_ms : HEARTBEAT_MS;
+    s->wake_event = event_new(s->events, s->wake_pipe[0], EV_READ | EV_PERSIST, on_wake, s);
+    s->heartbeat_event = event_new(s->events, -1, EV_PERSIST, on_heartbeat, s);
+    return s->wake_event && s->heartbeat_event && event_add(s->wake_event, NULL) == 0 &&
+           event_add(s->heartbeat_event, &(struct timeval){ms / 1000, ms % 1000 * 1000}) == 0;
+}
+
+/* "DeepSeek V4 Flash" becomes "deepseek-v4-flash". */
+static void set_model_name(server *s, const char *name)
+{
+    for (size_t i = 0; name[i] && i + 1 < sizeof s->model_name; i++) {
+        unsigned char c = name[i];
+        s->model_name[i] = isalnum(c) || c == '.' ? (char)tolower(c) : '-';
+    }
+}
+
+static bool open_caches(server *s, engine *e, error *err)
+{
+    scheduler_options scheduling = s->options.scheduling;
+    if (scheduling.disk_bytes == 0)
+        scheduling.disk_bytes = (uint64_t)SCHEDULER_DEFAULT_DISK_MB << 20;
+    replay_options replay = {.disk_bytes = scheduling.disk_bytes / REPLAY_DISK_SHARE,
+                             .warn = scheduling.warn,
+                             .warn_context = scheduling.warn_context};
+    scheduling.disk_bytes -= replay.disk_bytes;
+    buffer folder = {0};
+    if (scheduling.disk_dir)
+        buffer_format(&folder, "%s/replies", scheduling.disk_dir);
+    replay.disk_dir = folder.data;
+    bool ok = folder.failed ? error_no_memory(err)
+                            : scheduler_open(e, &scheduling, &s->scheduler, err) &&
+                                  replay_open(s->model.chat, &replay, &s->model.replays, err);
+    buffer_free(&folder);
+    return ok;
+}
+
+bool server_open(server_socket socket, engine *e, const chat_template *chat,
+                 const server_options *options, server **out, error *err)
+{
+    server *s = calloc(1, sizeof *s);
+    if (!s) {
+        close(socket.socket);
+        return error_no_memory(err);
+    }
+    int max_waiting = options->scheduling.max_waiting;
+    s->options = *options;
+    s->model = (served_model){.chat = chat,
+                              .name = s->model_name,
+                              .context_tokens = engine_context_tokens(e),
+                              .defaults = options->defaults};
+    set_model_name(s, engine_model(e)->name);
+    s->is_loopback = socket.is_loopback;
+    s->started = time(NULL);
+    s->wake_pipe[0] = s->wake_pipe[1] = -1;
+    s->max_jobs = (max_waiting ? max_waiting : SCHEDULER_DEFAULT_MAX_WAITING) +
+                  ENGINE_MAX_SEQUENCES + SPARE_JOBS;
+    TAILQ_INIT(&s->jobs);
+    TAILQ_INIT(&s->unprepared);
+    pthread_mutex_init(&s->lock, NULL);
+    pthread_cond_init(&s->has_work, NULL);
+    if (!(open_events(s, socket.socket) ||
+          error_set(err, ERR_IO, "cannot start the HTTP server: %s", strerror(errno))) ||
+        !token_index_open(chat, engine_model(e)->n_vocab, &s->model.index, err) ||
+        !open_caches(s, e, err)) {
+        server_close(s);
+        return false;
+    }
+    *out = s;
+    return true;
+}
+
+void server_close(server *s)
+{
+    if (!s)
+        return;
+    scheduler_close(s->scheduler);
+    if (s->http)
+        evhttp_free(s->http);
+    if (s->wake_event)
+        event_free(s->wake_event);
+    if (s->heartbeat_event)
+        event_free(s->heartbeat_event);
+    if (s->events)
+        event_base_free(s->events);
+    for (int i = 0; i < 2 && s->wake_pipe[i] >= 0; i++)
+        close(s->wake_pipe[i]);
+    replay_close(s->model.replays);
+    token_index_close(s->model.index);
+    pthread_cond_destroy(&s->has_work);
+    pthread_mutex_destroy(&s->lock);
+    free(s);
+}
+
+static void *run_network(void *context)
+{
+    server *s = context;
+    event_base_dispatch(s->events);
+    scheduler_stop(s->scheduler);
+    return NULL;
+}
+
+/* With the other threads gone: ends every job, and gives the sockets a moment to take the errors.
+ */
+static void answer_the_rest(server *s)
+{
+    scheduler_close(s->scheduler);
+    s->scheduler = NULL;
+    bool any = s->n_jobs > 0;
+    jobs_advance(s);
+    event_base_loopexit(s->events, &(struct timeval){.tv_usec = any ? 100000 : 1000});
+    event_base_dispatch(s->events);
+}
+
+bool server_run(server *s, error *err)
+{
+    pthread_t threads[SERVER_WORKERS + 1];
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, THREAD_STACK_BYTES); /* macOS gives 512 KiB */
+    size_t n_threads = 0;
+    int fault = 0;
+    while (n_threads < COUNT_OF(threads) && !fault) {
+        fault = pthread_create(&threads[n_threads], &attributes,
+                               n_threads < SERVER_WORKERS ? jobs_prepare : run_network, s);
+        n_threads += !fault;
+    }
+    pthread_attr_destroy(&attributes);
+    bool ok = fault ? error_set(err, ERR_MEMORY, "cannot start a thread: %s", strerror(fault))
+                    : scheduler_run(s->scheduler, err);
+
+    server_stop(s);
+    if (!fault)
+        pthread_join(threads[--n_threads], NULL);
+    pthread_mutex_lock(&s->lock);
+    s->workers_must_end = true;
+    pthread_cond_broadcast(&s->has_work);
+    pthread_mutex_unlock(&s->lock);
+    while (n_threads > 0)
+        pthread_join(threads[--n_threads], NULL);
+    answer_the_rest(s);
+    return ok;
+}
