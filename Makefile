@@ -22,7 +22,7 @@ demo:
 	@echo "This is a tiny model with random weights. It talks nonsense, but through the same code"
 	@echo "as DeepSeek V4. For a real answer: build/rorqual -m MODEL.gguf \"Your question\""
 	@echo
-	build/rorqual -m $(DEMO_MODEL) --nothink --seed 1 -n 128 "Explain superconductivity simply."
+	build/rorqual -m $(DEMO_MODEL) --nothink --temp 0.7 --seed 1 -n 128 "Explain superconductivity simply."
 
 test:
 	@tools/setup.sh install test

@@ -90,10 +90,10 @@ typedef struct {
 rorqual *rorqual_open(const rorqual_options *options, rorqual_error *error);
 
 /* Close its chats first. Takes NULL. */
-void rorqual_close(rorqual *model);
+void rorqual_close(rorqual *r);
 
 /* A chat is only a list of messages. All chats share the model's cache of processed prompts. */
-rorqual_chat *rorqual_chat_open(rorqual *model, rorqual_error *error);
+rorqual_chat *rorqual_chat_open(rorqual *r, rorqual_error *error);
 void rorqual_chat_close(rorqual_chat *chat); /* takes NULL */
 
 typedef enum { RORQUAL_SYSTEM, RORQUAL_USER, RORQUAL_ASSISTANT } rorqual_role;

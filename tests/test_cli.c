@@ -18,7 +18,7 @@ static const char *model, *ids;
 static int set_up(void **state)
 {
     (void)state;
-    model = scratch_model("model.gguf", (synth_options){0});
+    model = scratch_model("model.gguf", (synth_options){.shape = SYNTH_SPECK});
     ids = scratch_write("ids.txt", span_of("5 17 200\n33\t4 91 8\n"));
     return 0;
 }
@@ -322,8 +322,9 @@ static void bench_reports_each_depth_and_stream_count(void **state)
 static void inspect_and_selftest_report(void **state)
 {
     (void)state;
+    const char *q2_model = scratch_model("q2.gguf", (synth_options){.weights = SYNTH_Q2});
     buffer out =
-        output_of(RUN("", "inspect", "-m", model, ON_CPU, "--ctx", "1k", "--draft", "off"));
+        output_of(RUN("", "inspect", "-m", q2_model, ON_CPU, "--ctx", "1k", "--draft", "off"));
     assert_contains(out.data, "IQ2_XXS");
     assert_contains(out.data, "1024 tokens, taken");
     buffer_free(&out);

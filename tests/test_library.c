@@ -33,7 +33,7 @@ static rorqual_options options = {sizeof options, .backend = "cpu", .n_threads =
 
 static int set_up(void **state)
 {
-    options.model_path = scratch_model("model.gguf", (synth_options){0});
+    options.model_path = scratch_model("model.gguf", (synth_options){.shape = SYNTH_SPECK});
     *state = rorqual_open(&options, NULL);
     return *state ? 0 : 1;
 }

@@ -16,7 +16,7 @@ static const char *model;
 static int set_up(void **state)
 {
     (void)state;
-    model = scratch_model("model.gguf", (synth_options){0});
+    model = scratch_model("model.gguf", (synth_options){.shape = SYNTH_SPECK});
     return 0;
 }
 

@@ -32,11 +32,13 @@ static bool keep_calls(conversation *c, chat_message *m)
     if (m->n_calls == 0)
         return true;
     chat_call *calls = keep(c, m->calls, m->n_calls * sizeof *calls);
-    m->calls = calls;
-    for (size_t i = 0; calls && i < m->n_calls; i++)
-        if (!keep_span(c, &calls[i].id) || !keep_span(c, &calls[i].name) ||
-            !keep_span(c, &calls[i].arguments))
+    for (size_t i = 0; calls && i < m->n_calls; i++) {
+        chat_call call = m->calls[i];
+        if (!keep_span(c, &call.id) || !keep_span(c, &call.name) || !keep_span(c, &call.arguments))
             return false;
+        calls[i] = call;
+    }
+    m->calls = calls;
     return calls != NULL;
 }
 
