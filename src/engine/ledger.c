@@ -209,6 +209,11 @@ bool ledger_plan(backend *b, const model *m, const engine_options *options, memo
     int context_pages = DIV_UP(c->context_tokens, PAGE_TOKENS);
     /* Snapshots go before spare pages, which are of no use to the cache without them. */
     raise_choice(&l, &c->n_conversations, 2 * l.n_sequences);
-    raise_choice(&l, &c->n_spare_pages, MAX_OF(l.n_sequences - 1, 1) * context_pages);
+    int most_spare = MAX_OF(l.n_sequences - 1, 1) * context_pages;
+    raise_choice(&l, &c->n_spare_pages, most_spare);
+    /* The cache fills every page in time. Unless asked to, it does not take the host's last. */
+    bool was_asked = options->memory_bytes || options->context_tokens;
+    if (c->n_spare_pages < most_spare && !was_asked && !b->device.own_memory)
+        c->n_spare_pages /= 2;
     return fits(&l);
 }

@@ -287,17 +287,20 @@ static int32_t draw(sampler *s)
     random_source random = {random_bits(&stream)};
 
     find_largest(s, o->top_k);
-    float lowest = o->top_k ? s->heap[0].logprob : -INFINITY;
-    double nucleus = o->top_p < 1 ? o->top_p * weight_from(s, lowest, o->temperature) : 0;
-    if (o->min_p > 0)
-        lowest = fmaxf(lowest, s->best + o->temperature * logf(o->min_p));
-    for (;;) {
+    float kth = o->top_k ? s->heap[0].logprob : -INFINITY;
+    float lowest = o->min_p > 0 ? fmaxf(kth, s->best + o->temperature * logf(o->min_p)) : kth;
+    for (double total = 0;;) {
         int32_t token = draw_from(s, lowest, &random);
         if (o->top_p == 1 || s->logits[token] == s->best)
             return token;
-        /* If the likelier tokens fill the nucleus, this one and all below it are outside. */
+        /* If the likelier tokens fill the nucleus, this one and all below it are outside. The
+         * blocks' best tokens alone often show that they do not, which saves a pass. */
         lowest = nextafterf(s->logits[token], INFINITY);
-        if (weight_from(s, lowest, o->temperature) < nucleus)
+        double likelier = weight_from(s, lowest, o->temperature);
+        if (likelier < o->top_p * s->block_ends[s->n_blocks - 1])
+            return token;
+        total = total > 0 ? total : weight_from(s, kth, o->temperature);
+        if (likelier < o->top_p * total)
             return token;
     }
 }

@@ -15,11 +15,8 @@ enum {
     /* While other requests run, prefill steps are this much shorter, but not below the next. */
     SHARED_PREFILL_DIVISOR = 4,
     FEWEST_SHARED_ROWS = 32,
+    DECODE_STEPS_A_PREFILL = 4, /* after such a step; fewer after a shorter one */
 };
-
-/* After a prefill step, decoding gets at least one step, and this share of the time that it took.
- */
-static const double decode_share = 0.5;
 
 typedef struct job {
     struct job *next; /* while it waits */
@@ -43,7 +40,7 @@ struct scheduler {
     prefix_cache *cache;
     int max_waiting;
     float *logits;
-    double decode_seconds_owed;
+    int decode_steps_owed;
     bool oldest_is_next;
 
     /* Guards the rest. Only the stepping thread changes `running`, so it reads that freely. */
@@ -180,28 +177,30 @@ static bool finish_ended(scheduler *s)
     return any;
 }
 
-static int pages_needed(const job *j)
+static int pages_for(const scheduler *s, const job *j, int n_more_tokens)
 {
-    return DIV_UP((int)j->tokens.count, PAGE_TOKENS);
+    int n_tokens = (int)j->tokens.count + n_more_tokens;
+    return DIV_UP(MIN_OF(n_tokens, engine_context_tokens(s->engine)), PAGE_TOKENS);
 }
 
-/* Counts a page that several share for each of them, so the cache can always give up the rest. */
-static int pages_left(const scheduler *s)
+/* If each running request grew by this much. A page that several share counts for each of them,
+ * so the cache can always give up the rest. */
+static int pages_left(const scheduler *s, int n_more_tokens)
 {
     int n_pages = engine_memory(s->engine)->limits.n_pages;
     for (int i = 0; i < s->n_running; i++)
-        n_pages -= pages_needed(s->running[i]);
+        n_pages -= pages_for(s, s->running[i], n_more_tokens);
     return n_pages;
 }
 
 /* When the replies outgrow the pages, the newest request steps back into the queue. */
 static void admit(scheduler *s)
 {
-    while (pages_left(s) < 0)
+    while (pages_left(s, 0) < 0)
         stop_running(s, s->n_running - 1);
     pthread_mutex_lock(&s->lock);
     for (job *j; (j = s->waiting) != NULL && !j->ended;) {
-        bool has_room = s->n_running == 0 || pages_left(s) > pages_needed(j) + s->n_running;
+        bool has_room = pages_left(s, PAGE_TOKENS) >= pages_for(s, j, PAGE_TOKENS);
         j->sequence = has_room ? sequence_open(s->engine) : NULL;
         if (!j->sequence)
             break;
@@ -347,7 +346,10 @@ static bool catch_up(scheduler *s, job *j, error *err)
     int n_tokens = MIN_OF(prefix_cache_next_stop(&j->cursor, length) - length, tokens_behind(j));
     n_tokens = MIN_OF(n_tokens, prefill ? prefill_rows(s) : DECODE_ROWS);
     feed piece = {j->sequence, j->tokens.ids + length, n_tokens, 1};
-    j->n_prefilled += n_tokens;
+    if (prefill) {
+        j->n_prefilled += n_tokens;
+        s->decode_steps_owed = DIV_UP(DECODE_STEPS_A_PREFILL * n_tokens, prefill_rows(s));
+    }
     return run_step(s, prefill, &piece, 1, err) && follow_step(s, j, length, 0, err);
 }
 
@@ -378,16 +380,15 @@ bool scheduler_step(scheduler *s)
     for (int i = 0; i < s->n_running; i++)
         any_decoding = any_decoding || is_decoding(s->running[i]);
     job *behind = next_to_catch_up(s);
-    double start = clock_seconds();
-    if (!behind || (any_decoding && s->decode_seconds_owed > 0)) {
+    if (!behind || (any_decoding && s->decode_steps_owed > 0)) {
         decode(s);
-        s->decode_seconds_owed -= clock_seconds() - start;
+        s->decode_steps_owed -= s->decode_steps_owed > 0;
     } else {
         error err;
+        s->decode_steps_owed = 1;
         if (!catch_up(s, behind, &err))
             fail_job(s, behind, &err);
         s->oldest_is_next = !s->oldest_is_next;
-        s->decode_seconds_owed = MAX_OF(decode_share * (clock_seconds() - start), 1e-9);
     }
     finish_ended(s);
     return true;
