@@ -17,13 +17,17 @@ void make_varied(input_row *row, void *out)
                      MIN_OF(64, row->width - i));
 }
 
+/* One value of each run sets the step. The others are too small to make any kernel choose a
+ * coarser one to keep its sums in range. */
 void make_unrounded(input_row *row, void *out)
 {
     for (float *x = out; x < (float *)out + row->width; x += 32) {
-        float step = ldexpf(1, -5 - random_below(&row->random, 3));
+        float step = ldexpf(1, -4 - random_below(&row->random, 3));
         for (int i = 0; i < 32; i++)
-            x[i] = step * roundf(36 * random_normal(&row->random));
-        x[random_below(&row->random, 32)] = step * (random_below(&row->random, 2) ? 127 : -127);
+            x[i] = step * (float)(random_below(&row->random, 31) - 15);
+        int peak = random_below(&row->random, 32);
+        x[peak] = step * (random_below(&row->random, 2) ? 127 : -127);
+        x[peak ^ 1] = 0;
     }
 }
 

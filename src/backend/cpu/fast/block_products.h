@@ -11,7 +11,7 @@ enum {
     TILE_ROWS = N_REGISTERS / 8,
     TILE_INPUTS = 4,
     STREAM_INPUTS = 2,
-    PASS_SLICES = 4096 / SLICE_VALUES, /* a tile's inputs for this many fit the first cache */
+    PASS_SLICES = 2048 / SLICE_VALUES, /* a tile's inputs for this many fit the first cache */
     PREFETCH_BYTES = 2048,
 };
 
@@ -20,83 +20,98 @@ INLINE const void *input_of(const product *p, int i)
     return p->inputs + (p->picks ? p->picks[i] : i) * p->input_bytes;
 }
 
-/* Returns the scale. A run that is not finite gets a scale that is not. */
-INLINE float round_run(const float *x, int8_t *codes)
-{
-    const float carrier = 0x1.8p23F; /* its last bit is worth 1 */
-    int32_t largest = 0;
-    for (int i = 0; i < 32; i++)
-        largest = MAX_OF(largest, (int32_t)(float_to_bits(x[i]) & 0x7fffffffU));
-    float scale = float_from_bits((uint32_t)largest) / 127;
-    float inverse = scale > 0x1p-126F ? 1 / scale : 0;
-    for (int i = 0; i < 32; i++)
-        codes[i] = (int8_t)float_to_bits(x[i] * inverse + carrier);
-    return scale;
-}
-
-/* From four values of each of eight vectors in a row, to the order of unpack_iq2_xxs(). */
-INLINE void order_for_grid(vbits codes[8])
-{
-    static const uint8_t across[16] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-    vbits halves[2][4];
-    UNROLLED
-    for (int j = 0; j < 8; j++)
-        halves[j % 2][j / 2] = codes[j];
-    UNROLLED
-    for (int half = 0; half < 2; half++) {
-        v_transpose(halves[half]);
-        UNROLLED
-        for (int j = 0; j < 4; j++)
-            codes[4 * half + j] = v_shuffle(halves[half][j], v_sections(across, 0));
-        v_transpose(codes + 4 * half);
-    }
-}
-
-static void quantise(tensor_type type, const float *x, int n, void *out)
-{
-    for (slice *s = out; n > 0; n -= SLICE_VALUES, s++) {
-        int8_t codes[LANES][32];
-        float scales[LANES];
-        for (int lane = 0; lane < LANES; lane++, x += 32)
-            scales[lane] = round_run(x, codes[lane]);
-        s->scale = v_load(scales);
-        vbits sums[2] = {{0}};
-        for (int half = 0; half < 2; half++) {
-            load_runs((const uint8_t *)codes + 16 * half, 32, 1, s->codes + 4 * half);
-            for (int j = 0; j < 4; j++)
-                sums[half] = v_dot(sums[half], v_bytes(1), s->codes[4 * half + j]);
-            s->extra[half] = -s->scale * v_to_floats(sums[half]);
-        }
-        if (!has_minimums(type))
-            s->extra[0] = (vfloat)((sums[0] + sums[1]) * (uint32_t)-code_bias(type));
-        if (type == TYPE_IQ2_XXS)
-            order_for_grid(s->codes);
-    }
-}
-
-/* How many vectors' products can be added in 16 bits: 32767 / (2 * 127 * the largest code). */
+/* With PAIRED_DOT, the products of this many vectors are added up in 16 bits. */
 INLINE int paired_run(tensor_type type)
 {
-    if (!PAIRED_DOT)
-        return 1;
-    return type == TYPE_Q4_K ? 8 : type == TYPE_MXFP4 ? 4 : type == TYPE_Q2_K ? 2 : 1;
+    return PAIRED_DOT && type != TYPE_Q8_0 ? 8 : 1;
 }
 
-/* Adds the products of one run of vectors, from vector j on. */
-INLINE vbits dot_run(tensor_type type, vbits sum, const slice *w, const slice *x, int j)
+/* Which of a run's values is byte `byte` of vector j; see unpack_iq2_xxs(). */
+INLINE int value_at(tensor_type type, int j, int byte)
+{
+    return type == TYPE_IQ2_XXS ? 8 * byte + j : 4 * j + byte;
+}
+
+INLINE vfloat v_abs(vfloat x)
+{
+    return (vfloat)((vbits)x & 0x7fffffffU);
+}
+
+/* The least scale at which no weights can overflow 16 bits. Codes are not negative, so the worst
+ * sum takes the largest code for the inputs of one sign, and 0 for the others. On normal inputs
+ * this makes the step up to a quarter coarser, as one scale for 256 values would, and it saves
+ * between a quarter and a third of the instructions. */
+INLINE vfloat paired_scale(tensor_type type, const vfloat *x)
+{
+    int largest_code = type == TYPE_Q2_K ? 45 : type == TYPE_Q4_K ? 15 : 2 * code_bias(type);
+    int run = paired_run(type);
+    vfloat worst = {0};
+    UNROLLED
+    for (int group = 0; group < 16 / run; group++) {
+        vfloat sum = {0};
+        vfloat sizes = {0};
+        UNROLLED
+        for (int k = 0; k < 2 * run; k++) {
+            vfloat value = x[value_at(type, group / 2 * run + k / 2, group % 2 * 2 + k % 2)];
+            sum += value;
+            sizes += v_abs(value);
+        }
+        worst = v_max(worst, sizes + v_abs(sum));
+    }
+    float room = 32767.0F / (float)MIN_OF(largest_code, 255) - (float)run; /* less the rounding */
+    return worst * (0.5F / room);
+}
+
+/* A run that is not finite gets a scale that is not, so the fault reaches the result. */
+INLINE void quantise_slice(tensor_type type, const float *values, slice *s)
+{
+    const float carrier = 0x1.8p23F; /* its last bit is worth 1 */
+    vfloat x[32];
+    UNROLLED
+    for (int i = 0; i < 32; i += 4) {
+        vbits four[4];
+        load_runs((const uint8_t *)(values + i), 32 * sizeof(float), 1, four);
+        UNROLLED
+        for (int k = 0; k < 4; k++)
+            x[i + k] = (vfloat)four[k];
+    }
+    vfloat largest[4] = {{0}};
+    vfloat poison[4] = {{0}};
+    for (int i = 0; i < 32; i++) {
+        largest[i % 4] = v_max(largest[i % 4], v_abs(x[i]));
+        poison[i % 4] = v_fma(x[i], (vfloat){0}, poison[i % 4]);
+    }
+    vfloat scale = v_max(v_max(largest[0], largest[1]), v_max(largest[2], largest[3])) / 127;
+    if (PAIRED_DOT)
+        scale = v_max(scale, paired_scale(type, x));
+    vfloat inverse = 1 / v_max(scale, v_splat(0x1p-126F));
+    s->scale = scale + ((poison[0] + poison[1]) + (poison[2] + poison[3]));
+    vbits sums[2] = {{0}};
+    UNROLLED
+    for (int j = 0; j < 8; j++) {
+        vbits codes = {0};
+        UNROLLED
+        for (int byte = 0; byte < 4; byte++)
+            codes |= ((vbits)v_fma(x[value_at(type, j, byte)], inverse, v_splat(carrier)) & 255)
+                     << 8 * byte;
+        sums[j / 4] = v_dot(sums[j / 4], v_bytes(1), codes);
+        s->codes[j] = codes;
+    }
+    s->extra[0] = has_minimums(type) ? -scale * v_to_floats(sums[0])
+                                     : (vfloat)((sums[0] + sums[1]) * (uint32_t)-code_bias(type));
+    s->extra[1] = -scale * v_to_floats(sums[1]);
+}
+
+/* The sums of a slice's products, while they are being added up. */
+INLINE vbits dot_step(tensor_type type, vbits sum, vbits w, vbits x, int j)
 {
 #if PAIRED_DOT
-    if (moves_signs(type))
-        return v_dot(sum, v_magnitudes(w->codes[j]), v_negate_where(x->codes[j], w->codes[j]));
-    vshort pairs = v_pairs(w->codes[j], x->codes[j]);
-    UNROLLED
-    for (int i = 1; i < paired_run(type); i++)
-        pairs += v_pairs(w->codes[j + i], x->codes[j + i]);
-    return v_add_pairs(sum, pairs);
-#else
-    (void)type;
-    return v_dot(sum, w->codes[j], x->codes[j]);
+    if (paired_run(type) > 1)
+        return (vbits)(j == 0 ? v_pairs(w, x) : (vshort)sum + v_pairs(w, x));
 #endif
+    (void)type;
+    (void)j;
+    return v_dot(sum, w, x);
 }
 
 INLINE vbits first_sum(tensor_type type, const slice *x)
@@ -106,6 +121,10 @@ INLINE vbits first_sum(tensor_type type, const slice *x)
 
 INLINE vfloat add_scaled(tensor_type type, vfloat total, vbits sum, const slice *w, const slice *x)
 {
+#if PAIRED_DOT
+    if (paired_run(type) > 1)
+        sum = v_add_pairs(first_sum(type, x), (vshort)sum);
+#endif
     total = v_fma(v_to_floats(sum), w->scale * x->scale, total);
     if (has_minimums(type))
         total = v_fma(w->extra[1], x->extra[1], v_fma(w->extra[0], x->extra[0], total));
@@ -138,8 +157,8 @@ INLINE void stream_rows(tensor_type type, const product *p, int n_inputs)
                 for (int i = 0; i < n_inputs; i++) {
                     vbits sum = first_sum(type, x[i]);
                     UNROLLED
-                    for (int j = 0; j < 8; j += paired_run(type))
-                        sum = dot_run(type, sum, &w, x[i], j);
+                    for (int j = 0; j < 8; j++)
+                        sum = dot_step(type, sum, w.codes[j], x[i]->codes[j], j);
                     totals[i] = add_scaled(type, totals[i], sum, &w, x[i]++);
                 }
             }
@@ -148,6 +167,20 @@ INLINE void stream_rows(tensor_type type, const product *p, int n_inputs)
         for (int i = 0; i < n_inputs; i++)
             p->out[i * p->out_stride + r] = v_sum(totals[i]);
     }
+}
+
+/* Through a local slice, which stays in registers. */
+INLINE void store_slice(tensor_type type, const uint8_t *block, int part, const packed_grid *grid,
+                        slice *out)
+{
+    slice w;
+    unpack(type, block, part, grid, &w);
+    UNROLLED
+    for (int j = 0; j < 8; j++)
+        out->codes[j] = w.codes[j];
+    out->scale = w.scale;
+    for (int half = 0; half < 2 && has_minimums(type); half++)
+        out->extra[half] = w.extra[half];
 }
 
 /* Into [tile][slice][row of the tile]. The last tile is filled up with copies of the last row. */
@@ -161,7 +194,7 @@ INLINE void unpack_panel(tensor_type type, const product *p, slice *panel)
             prefetch_ahead(block, stored_bytes(type));
             UNROLLED
             for (int part = 0; part < SLICES_PER_BLOCK; part++, s += TILE_ROWS)
-                unpack(type, block, part, p->grid, s);
+                store_slice(type, block, part, p->grid, s);
         }
     }
 }
@@ -176,13 +209,20 @@ INLINE void multiply_tile(tensor_type type, const slice *w, const slice *const *
         for (int k = 0; k < TILE_ROWS * n_inputs; k++)
             sums[k % TILE_ROWS][k / TILE_ROWS] = first_sum(type, x[k / TILE_ROWS] + s);
         UNROLLED
-        for (int j = 0; j < 8; j += paired_run(type)) {
+        for (int j = 0; j < 8; j++) {
+            vbits weights[TILE_ROWS];
             UNROLLED
-            for (int k = 0; k < TILE_ROWS * n_inputs; k++) {
-                int r = k % TILE_ROWS;
-                int i = k / TILE_ROWS;
-                sums[r][i] = dot_run(type, sums[r][i], rows + r, x[i] + s, j);
-                KEEP_IN_REGISTER(sums[r][i]);
+            for (int r = 0; r < TILE_ROWS; r++)
+                weights[r] = rows[r].codes[j];
+            UNROLLED
+            for (int i = 0; i < n_inputs; i++) {
+                vbits input = x[i][s].codes[j];
+                KEEP_IN_REGISTER(input);
+                UNROLLED
+                for (int r = 0; r < TILE_ROWS; r++) {
+                    sums[r][i] = dot_step(type, sums[r][i], weights[r], input, j);
+                    KEEP_IN_REGISTER(sums[r][i]);
+                }
             }
         }
         UNROLLED
@@ -223,9 +263,9 @@ INLINE void multiply_blocks(tensor_type type, const product *p)
         int i = 0;
         for (; i + TILE_INPUTS <= p->n_inputs; i += TILE_INPUTS)
             multiply_panel(type, p, i, TILE_INPUTS);
-        if (p->n_inputs & 2)
+        if ((p->n_inputs - i) & 2)
             multiply_panel(type, p, i, 2);
-        if (p->n_inputs & 1)
+        if ((p->n_inputs - i) & 1)
             multiply_panel(type, p, p->n_inputs - 1, 1);
     }
 }

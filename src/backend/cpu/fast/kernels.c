@@ -30,6 +30,22 @@ static void multiply(const product *p)
     by_type[p->type](p);
 }
 
+static void quantise(tensor_type type, const float *x, int n, void *out)
+{
+    for (slice *s = out; n > 0; n -= SLICE_VALUES, x += SLICE_VALUES, s++) {
+        if (type == TYPE_Q8_0)
+            quantise_slice(TYPE_Q8_0, x, s);
+        else if (type == TYPE_IQ2_XXS)
+            quantise_slice(TYPE_IQ2_XXS, x, s);
+        else if (type == TYPE_Q2_K)
+            quantise_slice(TYPE_Q2_K, x, s);
+        else if (type == TYPE_Q4_K)
+            quantise_slice(TYPE_Q4_K, x, s);
+        else
+            quantise_slice(TYPE_MXFP4, x, s);
+    }
+}
+
 const cpu_kernels KERNELS = {
     .name = INSTRUCTION_SET,
     .quantise = quantise,

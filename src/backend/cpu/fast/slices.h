@@ -25,16 +25,10 @@ INLINE bool has_minimums(tensor_type type)
     return type == TYPE_Q2_K || type == TYPE_Q4_K;
 }
 
-/* x86 multiplies unsigned by signed bytes. Without VNNI two products must also fit 16 bits, which
- * biased Q8_0 codes would not: those move their signs over to the input. */
-INLINE bool moves_signs(tensor_type type)
-{
-    return PAIRED_DOT && type == TYPE_Q8_0;
-}
-
+/* x86 multiplies unsigned bytes by signed ones. */
 INLINE int code_bias(tensor_type type)
 {
-    if (SIGNED_DOT || has_minimums(type) || moves_signs(type))
+    if (SIGNED_DOT || has_minimums(type))
         return 0;
     return type == TYPE_Q8_0 ? 128 : type == TYPE_IQ2_XXS ? 43 : 12;
 }

@@ -31,7 +31,11 @@
 
 /* The kernels are templates: constant arguments pick the code, and arrays become registers. */
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 /* Stops the compiler from regrouping the sums of a tile, after which they no longer fit. */
 #if defined(__x86_64__)
@@ -42,7 +46,7 @@
 #define KEEP_IN_REGISTER(vector) (void)(vector)
 #endif
 
-#define VECTOR_OF(type) type __attribute__((vector_size(4 * LANES), may_alias))
+#define VECTOR_OF(type) type __attribute__((vector_size(4 * LANES)))
 typedef VECTOR_OF(float) vfloat;
 typedef VECTOR_OF(int32_t) vint;
 typedef VECTOR_OF(uint32_t) vbits;

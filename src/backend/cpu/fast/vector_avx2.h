@@ -89,11 +89,6 @@ INLINE vbits v_negate_where(vbits x, vbits signs)
     return (vbits)_mm256_sign_epi8((__m256i)x, (__m256i)signs);
 }
 
-INLINE vbits v_magnitudes(vbits bytes)
-{
-    return (vbits)_mm256_abs_epi8((__m256i)bytes);
-}
-
 INLINE vshort v_pairs(vbits a, vbits b)
 {
     return (vshort)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
@@ -122,9 +117,11 @@ INLINE void v_grid_planes(const packed_grid *grid, const uint8_t *runs, vbits in
     (void)indexes;
     long long both[8];
     UNROLLED
-    for (int lane = 0; lane < 8; lane++, runs += 8)
-        both[lane] = (long long)(grid->placed[0][runs[0]] | grid->placed[1][runs[1]] |
-                                 grid->placed[2][runs[2]] | grid->placed[3][runs[3]]);
+    for (int lane = 0; lane < 8; lane++, runs += 8) {
+        uint32_t four = load_u32(runs);
+        both[lane] = (long long)(grid->placed[0][four & 255] | grid->placed[1][four >> 8 & 255] |
+                                 grid->placed[2][four >> 16 & 255] | grid->placed[3][four >> 24]);
+    }
     v_deinterleave((vbits)_mm256_setr_epi64x(both[0], both[1], both[4], both[5]),
                    (vbits)_mm256_setr_epi64x(both[2], both[3], both[6], both[7]), &planes[0],
                    &planes[1]);
