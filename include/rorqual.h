@@ -116,6 +116,7 @@ typedef struct {
     float temperature; /* 0 always takes the likeliest token */
     float top_p, min_p;
     int top_k;
+    bool allow_repetition; /* by default, a long exact loop ends the reasoning, or the reply */
     uint64_t seed;
     rorqual_callback *callback; /* gets RORQUAL_PREFILL, RORQUAL_REASONING and RORQUAL_ANSWER */
     void *user;
@@ -126,6 +127,7 @@ typedef enum {
     RORQUAL_END_MAX_TOKENS,
     RORQUAL_END_CONTEXT,
     RORQUAL_END_STOPPED, /* by the callback */
+    RORQUAL_END_REPETITION,
 } rorqual_end;
 
 typedef struct {

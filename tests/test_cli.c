@@ -84,6 +84,32 @@ static void every_sampling_option_has_its_effect(void **state)
     buffer_free(&seeded);
 }
 
+static void the_closing_line_says_what_cut_a_reply(void **state)
+{
+    (void)state;
+    const char *looping = scratch_endless_model("looping.gguf", NULL);
+#define LOOP(...) ASK("-m", looping, "--temp", "0", __VA_ARGS__, "Hi").log
+    assert_contains(LOOP("-n", "5"), "cut off by --max-tokens");
+    assert_contains(LOOP("-n", "900", "--ctx", "256"), "context is full");
+    assert_contains(LOOP("-n", "900"), "repeating itself");
+    assert_contains(LOOP("-n", "900", "--no-repetition-guard"), "reply 900 tokens");
+}
+
+static void a_later_run_reads_the_disk_cache(void **state)
+{
+    (void)state;
+    char digits[600] = "";
+    memset(digits, '7', sizeof digits - 1);
+    const char *folder = scratch_path("cache");
+    program_result r = ASK("--seed", "1", "--kv-disk-dir", folder, digits);
+    assert_null(strstr(r.log, "cached"));
+    buffer first = output_of(r);
+    r = ASK("--seed", "1", "--kv-disk-dir", folder, digits);
+    assert_contains(r.log, "cached");
+    assert_true(prints(r, buffer_span(&first)));
+    buffer_free(&first);
+}
+
 static long prompt_tokens(program_result r)
 {
     assert_contains(r.log, "[prompt ");
@@ -360,6 +386,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(answers_on_stdout_and_logs_on_stderr),
         cmocka_unit_test(every_sampling_option_has_its_effect),
+        cmocka_unit_test(the_closing_line_says_what_cut_a_reply),
+        cmocka_unit_test(a_later_run_reads_the_disk_cache),
         cmocka_unit_test(effort_reaches_the_prompt),
         cmocka_unit_test(a_prompt_reads_the_same_however_it_was_saved),
         cmocka_unit_test(long_utf16_input_reads_as_utf8_does),

@@ -93,15 +93,20 @@ static void the_model_can_end_its_reasoning_and_its_reply(void **state)
     assert_true(completed && answered);
 }
 
-/* Random bytes would not survive being turned into text and tokenized again. */
+/* These bytes would not survive being turned into text and tokenized again. */
 static void a_later_turn_computes_only_what_is_new(void **state)
 {
-    rorqual_chat *chat = rorqual_chat_open(*state, NULL);
-    rorqual_request request = {.max_tokens = 30, .temperature = 1};
+    (void)state;
+    rorqual_options babbling = options;
+    babbling.model_path = scratch_endless_model("babbling.gguf", "\xE4\xFF");
+    rorqual *model = rorqual_open(&babbling, NULL);
+    rorqual_chat *chat = rorqual_chat_open(model, NULL);
+    rorqual_request request = {.max_tokens = 30};
     assert_true(rorqual_chat_add(chat, RORQUAL_SYSTEM, "Be brief.", 9, NULL));
     rorqual_reply first = *ask(chat, "One", request), second = *ask(chat, "Two", request);
     assert_true(second.n_cached_tokens >= first.n_prompt_tokens + first.n_generated_tokens - 1);
     rorqual_chat_close(chat);
+    rorqual_close(model);
 }
 
 static void stops_and_failures_leave_a_sound_chat(void **state)

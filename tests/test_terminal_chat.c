@@ -134,11 +134,11 @@ static void a_mistake_leaves_the_chat_as_it_was(void **state)
     leave(&t);
 }
 
-/* Greedy, the random model goes round in circles and never ends its reply. */
 static void ctrl_c_stops_a_reply(void **state)
 {
     (void)state;
-    terminal t = START("--temp", "0");
+    const char *endless = scratch_endless_model("endless.gguf", "ab");
+    terminal t = START("-m", endless, "--temp", "0", "--no-repetition-guard");
     for (int turn = 0; turn < 2; turn++) {
         type_at_prompt(&t, "Hello\n");
         terminal_await(&t, DIM);
@@ -147,7 +147,7 @@ static void ctrl_c_stops_a_reply(void **state)
     }
     leave(&t);
 
-    t = START("--temp", "0", "Hello");
+    t = START("-m", endless, "--temp", "0", "--no-repetition-guard", "Hello");
     terminal_await(&t, DIM);
     terminal_type(&t, CTRL_C);
     terminal_await(&t, "stopped]");
@@ -157,14 +157,18 @@ static void ctrl_c_stops_a_reply(void **state)
 static void control_characters_are_shown_and_not_obeyed(void **state)
 {
     (void)state;
-    terminal t = START("--nothink", "--temp", "100", "--seed", "1", "-n", "150", "Hello");
-    const char *text = terminal_await(&t, CLOSING_LINE);
-    text = strstr(text, "loaded in");
-    assert_contains(text, "\xE2\x90"); /* the start of a control picture */
-    for (; *text; text++)
-        assert_true((uint8_t)*text >= ' ' || *text == '\n' || *text == '\t' ||
-                    (text[0] == '\r' && text[1] == '\n'));
-    assert_int_equal(terminal_finish(&t), 0);
+    static const char *const cases[][2] = {{"\033\r", "␛"}, {"\a\x7F", "␇"}, {"\xC2\x9B", "�"}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        const char *path = scratch_endless_model("controls.gguf", cases[i][0]);
+        terminal t = START("-m", path, "--nothink", "--temp", "0", "-n", "99", "Hello");
+        terminal_await(&t, " s\r\n"); /* the end of the log */
+        const char *text = terminal_await(&t, "\r\n" CLOSING_LINE);
+        const char *bar_end = strrchr(text, 'K'); /* a busy machine shows a progress bar */
+        text = bar_end ? bar_end : text;
+        assert_contains(text, cases[i][1]);
+        assert_null(strpbrk(text, cases[i][0]));
+        assert_int_equal(terminal_finish(&t), 0);
+    }
 }
 
 int main(void)

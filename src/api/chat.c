@@ -1,5 +1,6 @@
 #include "api/handle.h"
 
+#include "chat/reply.h"
 #include "chat/utf8.h"
 
 #include <stdlib.h>
@@ -15,9 +16,7 @@ struct rorqual_chat {
 typedef struct {
     rorqual_chat *chat;
     rorqual_request request;
-    token_list tokens; /* without the end token */
-    utf8_stream stream;
-    bool in_reasoning, complete;
+    reply_parser *parser;
 } turn;
 
 rorqual_chat *rorqual_chat_open(rorqual *r, rorqual_error *out_error)
@@ -72,32 +71,37 @@ static bool on_prefill(void *context, int n_done, int n_cached, int n_total)
                                            (uint64_t)(n_total - n_cached)});
 }
 
-/* With `last`, the reasoning or the answer ends, and an unfinished character with it. */
-static bool write_text(turn *t, span bytes, bool last)
+/* Reports what `text` has gained over the copy, and adds it. */
+static bool pass_on(const turn *t, rorqual_event_kind kind, span text, buffer *copy)
 {
-    buffer *text = t->in_reasoning ? &t->chat->reasoning : &t->chat->answer;
-    size_t start = text->size;
-    utf8_stream_add(&t->stream, bytes, text);
-    if (last)
-        utf8_stream_end(&t->stream, text);
-    return (last && text->size == start) ||
-           notify(t, (rorqual_event){t->in_reasoning ? RORQUAL_REASONING : RORQUAL_ANSWER,
-                                     buffer_span(text).data + start, text->size - start, 0, 0});
+    size_t start = copy->size;
+    buffer_add(copy, text.data + start, text.size - start);
+    return !copy->failed &&
+           notify(t, (rorqual_event){kind, copy->data + start, copy->size - start, 0, 0});
+}
+
+/* Even a token with no text makes an event, so that the caller can stop at any token. */
+static bool pass_on_news(const turn *t, bool even_none)
+{
+    reply now = reply_read(t->parser);
+    rorqual_chat *chat = t->chat;
+    bool go_on = true;
+    if (now.reasoning.size > chat->reasoning.size || (even_none && now.in_reasoning))
+        go_on = pass_on(t, RORQUAL_REASONING, now.reasoning, &chat->reasoning);
+    if (now.answer.size > chat->answer.size || (even_none && !now.in_reasoning))
+        go_on &= pass_on(t, RORQUAL_ANSWER, now.answer, &chat->answer);
+    return go_on;
 }
 
 static bool on_token(void *context, const sampled_token *sampled)
 {
-    turn *t = context;
-    const chat_template *chat = &t->chat->owner->chat;
-    t->complete = sampled->token == chat->marker_ids[MARKER_END];
-    if (t->complete)
-        return false;
-    token_list_add(&t->tokens, &sampled->token, 1);
-    if (!t->in_reasoning || sampled->token != chat->marker_ids[MARKER_THINK_END])
-        return write_text(t, tokenizer_bytes(chat->tokenizer, sampled->token), false);
-    bool go_on = write_text(t, span_of(""), true);
-    t->in_reasoning = false;
-    return go_on;
+    const turn *t = context;
+    return reply_add(t->parser, sampled->token) && pass_on_news(t, true);
+}
+
+static token_mask allowed_tokens(void *context)
+{
+    return reply_allowed_tokens(((const turn *)context)->parser);
 }
 
 static bool generate(turn *t, request_result *result, error *err)
@@ -111,8 +115,11 @@ static bool generate(turn *t, request_result *result, error *err)
                 : r->thinking == RORQUAL_THINK_HIGH ? EFFORT_HIGH
                                                     : EFFORT_LOW;
     chat_prompt prompt = {0};
-    bool ok = chat_render(&t->chat->owner->chat, c, &prompt, err);
-    t->in_reasoning = prompt.in_reasoning;
+    const rorqual *owner = t->chat->owner;
+    bool ok = chat_render(&owner->chat, c, &prompt, err);
+    reply_options parsing = {.in_reasoning = prompt.in_reasoning,
+                             .allow_loops = r->allow_repetition};
+    ok = ok && reply_open(&owner->chat, owner->index, &parsing, &t->parser, err);
     generation_request request = {
         .prompt = prompt.tokens.ids,
         .n_prompt_tokens = (int)prompt.tokens.count,
@@ -123,9 +130,12 @@ static bool generate(turn *t, request_result *result, error *err)
                      .top_p = r->top_p,
                      .min_p = r->min_p,
                      .seed = r->seed},
-        .hooks = {.on_prefill = on_prefill, .on_token = on_token, .context = t},
+        .hooks = {.on_prefill = on_prefill,
+                  .allowed_tokens = allowed_tokens,
+                  .on_token = on_token,
+                  .context = t},
     };
-    ok = ok && scheduler_generate(t->chat->owner->scheduler, &request, result, err);
+    ok = ok && scheduler_generate(owner->scheduler, &request, result, err);
     chat_prompt_free(&prompt);
     return ok;
 }
@@ -133,17 +143,22 @@ static bool generate(turn *t, request_result *result, error *err)
 static bool keep_reply(turn *t, const request_result *result, error *err)
 {
     rorqual_chat *chat = t->chat;
-    write_text(t, span_of(""), true);
-    if (t->tokens.failed || chat->reasoning.failed || chat->answer.failed)
+    reply_cut(t->parser);
+    reply whole = reply_read(t->parser);
+    if (whole.status == REPLY_FAILED)
+        return error_set(err, whole.err->code, "%s", whole.err->message);
+    pass_on_news(t, false);
+    if (chat->reasoning.failed || chat->answer.failed)
         return error_no_memory(err);
     chat_message m = {
         .role = ROLE_ASSISTANT,
         .content = buffer_span(&chat->answer),
         .reasoning = buffer_span(&chat->reasoning),
-        .sampled = {t->tokens.ids, t->tokens.count, chat->conversation.thinking},
+        .sampled = whole.tokens,
     };
     chat->reply = (rorqual_reply){
-        .end = t->complete                           ? RORQUAL_END_COMPLETE
+        .end = whole.status == REPLY_COMPLETE        ? RORQUAL_END_COMPLETE
+               : whole.status == REPLY_REPETITION    ? RORQUAL_END_REPETITION
                : result->reason == FINISH_MAX_TOKENS ? RORQUAL_END_MAX_TOKENS
                : result->reason == FINISH_CONTEXT    ? RORQUAL_END_CONTEXT
                                                      : RORQUAL_END_STOPPED,
@@ -173,7 +188,7 @@ const rorqual_reply *rorqual_chat_ask(rorqual_chat *chat, const char *text, size
     buffer_free(&chat->answer);
     ok = ok && api_read_struct(request, &t.request, sizeof t.request, &err) &&
          generate(&t, &result, &err) && keep_reply(&t, &result, &err);
-    token_list_free(&t.tokens);
+    reply_close(t.parser);
     if (!ok || result.n_generated_tokens == 0)
         chat->conversation.n_messages = n_messages;
     if (!ok)

@@ -2,13 +2,14 @@
 #ifndef RORQUAL_API_HANDLE_H
 #define RORQUAL_API_HANDLE_H
 
-#include "chat/format.h"
+#include "chat/token_mask.h"
 #include "engine/scheduler.h"
 #include "rorqual.h"
 
 struct rorqual {
     model *model;
     chat_template chat;
+    token_index *index;
     engine *engine;
     scheduler *scheduler;
     rorqual_callback *callback;

@@ -93,6 +93,7 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
     double start = clock_seconds();
     if (!model_open(o.model_path, &r->model, err) ||
         !chat_template_open(r->model->file, o.model_path, o.revision, &r->chat, err) ||
+        !token_index_open(&r->chat, r->model->n_vocab, &r->index, err) ||
         !engine_open(r->model, &running, &r->engine, err) ||
         !scheduler_open(r->engine, &caching, &r->scheduler, err))
         return false;
@@ -125,6 +126,7 @@ void rorqual_close(rorqual *r)
         return;
     scheduler_close(r->scheduler);
     engine_close(r->engine);
+    token_index_close(r->index);
     chat_template_close(&r->chat);
     model_close(r->model);
     free(r);

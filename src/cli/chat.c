@@ -73,6 +73,7 @@ static rorqual_request request_from(const options *o)
         .top_p = (float)o->top_p,
         .min_p = (float)o->min_p,
         .top_k = o->top_p == 0 ? 1 : o->top_k, /* to the library, a top_p of 0 is none */
+        .allow_repetition = o->no_repetition_guard,
         .seed = o->seed ? strtoull(o->seed, NULL, 10) : fresh_seed,
         .callback = on_reply_event,
     };

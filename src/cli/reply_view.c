@@ -89,6 +89,7 @@ void reply_view_close(reply_view *view, const rorqual_reply *reply)
         [RORQUAL_END_MAX_TOKENS] = " | cut off by --max-tokens",
         [RORQUAL_END_CONTEXT] = " | cut off: the context is full (see --ctx)",
         [RORQUAL_END_STOPPED] = " | stopped",
+        [RORQUAL_END_REPETITION] = " | cut off: the model was repeating itself",
     };
     progress_bar_end(&view->bar);
     end_block(view);

@@ -2,6 +2,8 @@
 #define _DARWIN_C_SOURCE  /* TIOCSCTTY */
 #include "support/program.h"
 
+#include "gguf/gguf.h"
+
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/ioctl.h>
@@ -16,6 +18,26 @@ const char *scratch_model(const char *name, synth_options options)
 {
     error err;
     assert_ok(synth_write_model(scratch_path(name), &options, &err), &err);
+    return scratch_path(name);
+}
+
+/* The head is zero but for two opposite rows, so one of those two always has the best logit. */
+const char *scratch_endless_model(const char *name, const char *two_bytes)
+{
+    buffer bytes = read_whole_file(
+        scratch_model(name, (synth_options){.shape = SYNTH_SPECK, .weights = SYNTH_F32}));
+    gguf *file;
+    error err;
+    assert_ok(gguf_open_memory(name, bytes.data, bytes.size, &file, &err), &err);
+    const tensor *head = gguf_find_tensor(file, "output.weight");
+    char *rows = bytes.data + head->file_offset;
+    memset(rows, 0, head->size_bytes);
+    for (int i = 0; two_bytes && i < 2; i++)
+        memcpy(rows + (SYNTH_FIRST_BYTE_TOKEN + (uint8_t)two_bytes[i]) * head->row_bytes,
+               &(float){i ? -1 : 1}, sizeof(float));
+    scratch_write(name, buffer_span(&bytes));
+    gguf_close(file);
+    buffer_free(&bytes);
     return scratch_path(name);
 }
 

@@ -12,6 +12,10 @@
 /* Writes a random model, and returns scratch_path(name). */
 const char *scratch_model(const char *name, synth_options options);
 
+/* A model that, greedy, writes only these two bytes and never ends its reply. With NULL it repeats
+ * token 0. */
+const char *scratch_endless_model(const char *name, const char *two_bytes);
+
 /* The texts last until the next run. */
 typedef struct {
     int status; /* the exit status, or 128 + the signal */

@@ -82,7 +82,7 @@ static const option_row table[] = {
     {"--queue", "N", SERVERS, NUMBER(KIND_COUNT, queue, 1, 4096, "256"), "requests that may wait"},
     {"--thinking-budget", "N", SERVERS, NUMBER(KIND_COUNT, thinking_budget, 1, MAX_COUNT, NULL),
      "close the reasoning after N tokens"},
-    {"--no-repetition-guard", NULL, SERVERS, FLAG(no_repetition_guard),
+    {"--no-repetition-guard", NULL, GENERATORS, FLAG(no_repetition_guard),
      "let a reply repeat itself up to its limit"},
     {"--no-tool-mask", NULL, SERVERS, FLAG(no_tool_mask),
      "let the model write broken calls, which then fail"},
