@@ -69,7 +69,9 @@ static bool build_trie(trie *t, const literal_list *sorted)
     for (int i = 0; i <= sorted->count; i++) {
         span text = i < sorted->count ? sorted->items[i].text : (span){0};
         size_t shared = 0;
-        while (shared < MIN_OF(text.size, last.size) && text.data[shared] == last.data[shared])
+        /* Never the last byte, so that a second token with the same text gets its own node. */
+        while (shared + 1 < text.size && shared < last.size &&
+               text.data[shared] == last.data[shared])
             shared++;
         for (size_t depth = shared; depth < last.size; depth++)
             t->nodes[path[depth]].after = t->count;

@@ -16,7 +16,7 @@ typedef struct {
     token_list tokens, closers;
     size_t next, next_closer;
     token_mask allowed;
-    bool was_refused;
+    bool in_reasoning, was_refused;
 } script;
 
 static bool is_allowed(const script *s, int32_t token)
@@ -55,6 +55,8 @@ static int32_t wanted_token(script *s)
             return s->tokens.ids[i];
         }
     }
+    if (s->in_reasoning)
+        return s->chat->marker_ids[MARKER_THINK_END];
     for (size_t i = 0; i < s->closers.count; i++) {
         int32_t token = s->closers.ids[s->next_closer++ % s->closers.count];
         if (is_allowed(s, token))
@@ -96,6 +98,7 @@ static bool on_token(void *context, const sampled_token *token)
             break;
         }
     }
+    s->in_reasoning &= token->token != think_end;
     return s->inner.on_token(s->inner.context, token);
 }
 
@@ -116,18 +119,8 @@ static void on_finish(void *context, const request_result *result)
 static bool read_script(script *s, span text, error *err)
 {
     const chat_template *chat = s->chat;
-    const char *const closers[] = {chat->format->markers[MARKER_THINK_END],
-                                   "<",
-                                   "/",
-                                   chat->format->markers[MARKER_CALL],
-                                   "\"",
-                                   ":",
-                                   "}",
-                                   "]",
-                                   ",",
-                                   "0",
-                                   "{",
-                                   "["};
+    const char *const closers[] = {
+        "<", "/", chat->format->markers[MARKER_CALL], "\"", ":", "}", "]", ",", "0", "{", "["};
     bool ok = tokenizer_encode(chat->tokenizer, text, ENCODE_ADDED, &s->tokens, err);
     for (size_t i = 0; ok && i < COUNT_OF(closers); i++)
         ok = tokenizer_encode(chat->tokenizer, span_of(closers[i]), ENCODE_ADDED, &s->closers, err);
@@ -142,6 +135,8 @@ bool script_submit(const chat_template *chat, span text, scheduler *s,
     if (!wanted)
         return error_no_memory(err);
     *wanted = (script){.chat = chat, .inner = request->hooks};
+    wanted->in_reasoning =
+        request->prompt[request->n_prompt_tokens - 1] == chat->marker_ids[MARKER_THINK];
     generation_request steered = *request;
     steered.hooks =
         (request_hooks){on_prefill, allowed_tokens, edit_logits, on_token, on_finish, wanted};

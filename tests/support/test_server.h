@@ -1,0 +1,39 @@
+/* The real server, in this process, on a loopback port of its own, with a micro model. One runs at
+ * a time. */
+#ifndef RORQUAL_TESTS_TEST_SERVER_H
+#define RORQUAL_TESTS_TEST_SERVER_H
+
+#include "server/server.h"
+#include "support/testing.h"
+
+typedef struct {
+    server_options server;
+    int n_sequences, context_tokens; /* by default 4 and 16,384 */
+    const char *revision;
+} test_server_options;
+
+void test_server_start(test_server_options options);
+
+/* Returns what server_run() did. */
+bool test_server_stop(error *err);
+
+/* For cmocka. */
+int test_server_set_up(void **state);
+int test_server_tear_down(void **state);
+
+int test_server_port(void);
+const chat_template *test_server_chat(void);
+
+/* What the model says from now on; NULL lets it speak for itself. */
+void test_server_script(const char *text);
+
+/* Lets this many more steps of the device finish, and then holds it; -1 for no limit. */
+void test_server_allow_steps(int n_steps);
+void test_server_await_hold(void);
+void test_server_break_device(void);
+
+/* Copies of the log so far, and of the latest prompt. Each lasts until the next call. */
+const char *test_server_log(void);
+const token_list *test_server_prompt(void);
+
+#endif
