@@ -1,0 +1,161 @@
+/* The storage types, against their definitions worked out value by value in double precision. */
+#include "base/half.h"
+#include "base/util.h"
+#include "support/testing.h"
+#include "synth/random_tensor.h"
+
+#include <fcntl.h>
+#include <math.h>
+#include <unistd.h>
+
+static const tensor_type types[] = {TYPE_F32,  TYPE_F16,  TYPE_BF16,    TYPE_Q8_0,
+                                    TYPE_Q2_K, TYPE_Q4_K, TYPE_IQ2_XXS, TYPE_MXFP4};
+
+/* An IEEE float with a sign above these fields. */
+static double ieee(uint32_t bits, int exponent_bits, int mantissa_bits)
+{
+    int exponent = (int)(bits >> mantissa_bits) & ((1 << exponent_bits) - 1);
+    double mantissa = ldexp(bits & ((1U << mantissa_bits) - 1), -mantissa_bits);
+    int bias = (1 << (exponent_bits - 1)) - 1;
+    double size = exponent ? ldexp(1 + mantissa, exponent - bias) : ldexp(mantissa, 1 - bias);
+    return bits >> (exponent_bits + mantissa_bits) & 1 ? -size : size;
+}
+
+static double half_at(const uint8_t *b)
+{
+    return ieee(b[0] | b[1] << 8, 5, 10);
+}
+
+static double q4_k_value(const uint8_t *b, int i)
+{
+    const uint8_t *s = b + 4;
+    int j = i / 32;
+    int scale = j < 4 ? s[j] % 64 : s[j + 4] % 16 + s[j - 4] / 64 * 16;
+    int minimum = j < 4 ? s[j + 4] % 64 : s[j + 4] / 16 + s[j] / 64 * 16;
+    int code = j % 2 ? b[16 + 32 * (i / 64) + i % 32] / 16 : b[16 + 32 * (i / 64) + i % 32] % 16;
+    return half_at(b) * scale * code - half_at(b + 2) * minimum;
+}
+
+static double iq2_xxs_value(const uint8_t *b, int i)
+{
+    const uint8_t *run = b + 2 + 8 * (i / 32);
+    int entry = i / 8 % 4;
+    int negative = 0;
+    for (int k = 0; k < 7; k++)
+        if (k == i % 8 || i % 8 == 7)
+            negative ^= run[4 + (7 * entry + k) / 8] >> (7 * entry + k) % 8 & 1;
+    int scale = run[7] / 16;
+    return half_at(b) * (scale + 0.5) / 4 * iq2_xxs_grid[run[entry]][i % 8] * (negative ? -1 : 1);
+}
+
+static double defined_value(tensor_type type, const uint8_t *b, int i)
+{
+    switch (type) {
+    case TYPE_F32:
+        return ieee(load_u32(b), 8, 23);
+    case TYPE_F16:
+        return half_at(b);
+    case TYPE_BF16:
+        return ieee(load_u16(b), 8, 7);
+    case TYPE_Q8_0:
+        return half_at(b) * (b[2 + i] < 128 ? b[2 + i] : b[2 + i] - 256);
+    case TYPE_Q2_K:
+        return half_at(b + 80) * (b[i / 16] & 15) *
+                   (b[16 + 32 * (i / 128) + i % 32] >> 2 * (i / 32 % 4) & 3) -
+               half_at(b + 82) * (b[i / 16] >> 4);
+    case TYPE_Q4_K:
+        return q4_k_value(b, i);
+    case TYPE_IQ2_XXS:
+        return iq2_xxs_value(b, i);
+    default:
+        return ldexp(ieee(b[1 + i % 16] >> 4 * (i / 16) & 15, 2, 1), b[0] - 127);
+    }
+}
+
+/* The small spread makes the half-float scales subnormal. */
+static void every_type_decodes_as_defined_with_the_wanted_spread(void **state)
+{
+    (void)state;
+    enum { N = 1 << 15 };
+    static uint8_t bytes[4 * N];
+    static float values[N];
+    random_source random = {1};
+    for (size_t k = 0; k < 2 * COUNT_OF(types); k++) {
+        tensor_type type = types[k / 2];
+        const type_info *info = type_lookup(type);
+        float std = k % 2 ? 0.002F : 3;
+        random_tensor_fill(&random, type, (random_spread){0, std}, bytes, N);
+        type_decode(type, bytes, values, N);
+        double sum = 0;
+        double squares = 0;
+        for (int i = 0; i < N; i++) {
+            const uint8_t *block = bytes + i / info->block_values * info->block_bytes;
+            if (values[i] != (float)defined_value(type, block, i % info->block_values))
+                fail_msg("%s value %d is %g", info->name, i, values[i]);
+            sum += values[i];
+            squares += values[i] * values[i];
+        }
+        assert_true(fabs(sum / N) < 0.1 * std);
+        assert_true(fabs(sqrt(squares / N) / std - 1) < 0.1);
+    }
+}
+
+static void the_grid_is_whole(void **state)
+{
+    (void)state;
+    int sum = 0;
+    for (int i = 0; i < 256 * 8; i++)
+        sum += iq2_xxs_grid[i / 8][i % 8];
+    assert_int_equal(sum, 38611);
+}
+
+static void halves_convert_exactly_and_round_to_even(void **state)
+{
+    (void)state;
+    for (uint16_t half = 0; half < 0x7c00; half++) {
+        float x = half_to_float(half);
+        float middle = (float)((ieee(half, 5, 10) + ieee(half + 1U, 5, 10)) / 2);
+        assert_true(x == ieee(half, 5, 10) && half_to_float(half | 0x8000) == -x);
+        assert_int_equal(float_to_half(-x), half | 0x8000);
+        assert_int_equal(float_to_half(nextafterf(middle, 0)), half);
+        assert_int_equal(float_to_half(middle), half + half % 2);
+        assert_int_equal(float_to_half(nextafterf(middle, INFINITY)), half + 1);
+    }
+    assert_true(isinf(half_to_float(float_to_half(1e9F))));
+    assert_true(isnan(half_to_float(float_to_half(NAN))));
+}
+
+static void unknown_types_are_not_found(void **state)
+{
+    (void)state;
+    assert_null(type_lookup(2));
+    assert_null(type_lookup(TYPE_MXFP4 + 1));
+    assert_null(type_lookup(UINT32_MAX));
+}
+
+static void reading_past_a_file_that_shrank_is_an_error(void **state)
+{
+    (void)state;
+    int fd = open(scratch_write("short", (span){"0123456789", 10}), O_RDONLY);
+    tensor t = {.name = "blk.0.thing", .size_bytes = 16, .fd = fd, .file_offset = 2};
+    char out[16];
+    error err;
+    assert_ok(tensor_read(&t, 3, 4, out, &err), &err);
+    assert_memory_equal(out, "5678", 4);
+    assert_false(tensor_read(&t, 0, 16, out, &err));
+    assert_int_equal(err.code, ERR_BAD_MODEL);
+    assert_contains(err.message, "blk.0.thing");
+    close(fd);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_type_decodes_as_defined_with_the_wanted_spread),
+        cmocka_unit_test(the_grid_is_whole),
+        cmocka_unit_test(halves_convert_exactly_and_round_to_even),
+        cmocka_unit_test(unknown_types_are_not_found),
+        cmocka_unit_test(reading_past_a_file_that_shrank_is_an_error),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
