@@ -46,7 +46,7 @@ typedef struct {
     gguf_writer writer;
     const dimensions *d;
     type_mix types;
-    char prefix[16]; /* of tensor names */
+    char prefix[20]; /* of tensor names */
 } generator;
 
 static int ratio_of(const dimensions *d, int layer)
