@@ -133,6 +133,7 @@ static void on_close(struct evhttp_connection *connection, void *context)
     if (!evhttp_request_get_connection(j->http))
         evhttp_request_free(j->http);
     j->http = NULL;
+    j->server->n_disconnects++;
     if (j->id && j->server->scheduler)
         scheduler_cancel(j->server->scheduler, j->id);
 }

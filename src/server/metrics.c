@@ -22,6 +22,7 @@ void metrics_write(server *s, buffer *out)
         {"requests_finished_total", "Generations that ended, for any reason.", n.n_finished},
         {"requests_cancelled_total", "Generations that were cancelled.", n.n_cancelled},
         {"requests_failed_total", "Generations that failed.", n.n_failed},
+        {"disconnects_total", "Clients that left before their answer was whole.", s->n_disconnects},
         {"repetition_loops_total", "Replies in which a loop was broken.", s->n_loops},
         {"prefilled_tokens_total", "Prompt tokens that were computed.", n.n_prefilled_tokens},
         {"cached_tokens_total", "Prompt tokens that the cache held.", n.n_cached_tokens},

@@ -39,7 +39,7 @@ struct server {
 
     job_list jobs;
     int n_jobs, max_jobs;
-    uint64_t n_responses[STATUS_LIMIT], n_loops, n_first_tokens;
+    uint64_t n_responses[STATUS_LIMIT], n_disconnects, n_loops, n_first_tokens;
     double first_token_seconds;
 
     /* Guards what follows, and in each job what its threads hand to one another. */

@@ -7,7 +7,7 @@
 #include <pthread.h>
 #include <signal.h>
 
-static model *micro;
+static model *speck;
 static chat_template chat;
 static engine *running_engine;
 static server *running;
@@ -71,10 +71,11 @@ void test_server_start(test_server_options options)
 {
     error err;
     signal(SIGPIPE, SIG_IGN);
-    if (!micro) {
-        const char *path = scratch_model("served.gguf", (synth_options){.seed = 1});
-        assert_ok(model_open(path, &micro, &err), &err);
-        assert_ok(chat_template_open(micro->file, path, NULL, &chat, &err), &err);
+    if (!speck) {
+        const char *path = scratch_model(
+            "served.gguf", (synth_options){.shape = SYNTH_SPECK, .weights = SYNTH_F32, .seed = 1});
+        assert_ok(model_open(path, &speck, &err), &err);
+        assert_ok(chat_template_open(speck->file, path, NULL, &chat, &err), &err);
     }
     assert_ok(chat_template_set_revision(&chat, options.revision ? options.revision : "0731", &err),
               &err);
@@ -84,7 +85,7 @@ void test_server_start(test_server_options options)
                             .context_tokens =
                                 options.context_tokens ? options.context_tokens : 16384,
                             .prefill_rows = 128};
-    assert_ok(engine_open(micro, &sizes, &running_engine, &err), &err);
+    assert_ok(engine_open(speck, &sizes, &running_engine, &err), &err);
     real_device = running_engine->backend->api;
     watched_device = *real_device;
     watched_device.wait = wait_for_device;

@@ -1,4 +1,4 @@
-/* The real server, in this process, on a loopback port of its own, with a micro model. One runs at
+/* The real server, in this process, on a loopback port of its own, with a random model. One runs at
  * a time. */
 #ifndef RORQUAL_TESTS_TEST_SERVER_H
 #define RORQUAL_TESTS_TEST_SERVER_H
@@ -20,6 +20,9 @@ bool test_server_stop(error *err);
 /* For cmocka. */
 int test_server_set_up(void **state);
 int test_server_tear_down(void **state);
+#define WITH_SERVER(test)                                                                          \
+    cmocka_unit_test_setup_teardown(test, test_server_set_up, test_server_tear_down)
+#define OWN_SERVER(test) cmocka_unit_test_teardown(test, test_server_tear_down)
 
 int test_server_port(void);
 const chat_template *test_server_chat(void);
