@@ -53,12 +53,13 @@ static void every_set_passes_the_selftest(void **state)
     }
 }
 
-static void long_rows_and_many_heads_pass_too(void **state)
+static void long_runs_and_wide_rows_pass_too(void **state)
 {
     (void)state;
     const cpu_kernels *sets[MAX_KERNEL_SETS];
     cpu_fast_kernels(sets);
-    const char *filter = "project/q4_k/pro,hc_pre/f16/pro/decode,index_select/2k/flash/decode";
+    const char *filter =
+        "/small/,project/q4_k/pro,hc_pre/f16/pro/decode,index_select/2k/flash/decode";
     assert_string_equal(run_selftest(open_cpu(sets[0], 2), filter, false).failures, "");
 }
 
@@ -257,7 +258,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_set_passes_the_selftest),
-        cmocka_unit_test(long_rows_and_many_heads_pass_too),
+        cmocka_unit_test(long_runs_and_wide_rows_pass_too),
         cmocka_unit_test(the_selftest_finds_and_places_faults),
         cmocka_unit_test(the_thread_count_changes_no_bit),
         cmocka_unit_test(sums_do_not_overflow_and_faults_are_not_rounded_away),

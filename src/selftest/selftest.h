@@ -14,7 +14,7 @@ typedef struct {
 
 typedef struct {
     const char *filter; /* only cases whose name contains one of these, parted by commas */
-    bool tiny_only;     /* leave out the Flash and PRO widths: for emulators and sanitizers */
+    bool tiny_only;     /* only narrow and short cases: for emulators and sanitizers */
     /* Called after each case. The strings last until it returns. */
     void (*report)(void *context, const selftest_result *result);
     void *context;

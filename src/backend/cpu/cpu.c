@@ -39,7 +39,8 @@ static void pack_grid(packed_grid *grid)
 {
     for (int entry = 0; entry < 256; entry++) {
         for (int i = 0; i < 8; i++)
-            grid->planes[i / 4][entry] |= iq2_xxs_grid[entry][i] / 16 << 2 * (i % 4);
+            grid->planes[i / 2 % 2][entry] |= iq2_xxs_grid[entry][i] / 16
+                                              << (i % 2 * 2 + i / 4 * 4);
         uint64_t both = grid->planes[0][entry] | (uint64_t)grid->planes[1][entry] << 32;
         for (int r = 0; r < 4; r++)
             grid->placed[r][entry] = both << 8 * r;

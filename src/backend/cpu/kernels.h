@@ -15,7 +15,7 @@ enum {
     INDEX_HEADS = 16,       /* and indexer heads in multiples of this */
 };
 
-/* iq2_xxs_grid with two bits for each magnitude: values 0 to 3 in one byte, the rest in another. */
+/* iq2_xxs_grid with two bits for each magnitude: values 0, 1, 4, 5, and values 2, 3, 6, 7. */
 typedef struct {
     uint8_t planes[2][256];
     uint64_t placed[4][256]; /* [r]: the two bytes as bytes r and 4 + r */

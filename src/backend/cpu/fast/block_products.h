@@ -10,7 +10,7 @@
 enum {
     TILE_ROWS = N_REGISTERS / 8,
     TILE_INPUTS = 4,
-    STREAM_INPUTS = 2,
+    STREAM_INPUTS = 8,                 /* where tiles overtake, measured on Zen 3 */
     PASS_SLICES = 2048 / SLICE_VALUES, /* a tile's inputs for this many fit the first cache */
     PREFETCH_BYTES = 2048,
 };
@@ -140,30 +140,27 @@ INLINE void prefetch_ahead(const uint8_t *p, size_t size_bytes)
 
 INLINE void stream_rows(tensor_type type, const product *p, int n_inputs)
 {
+    const slice *x[STREAM_INPUTS];
+    for (int i = 0; i < n_inputs; i++)
+        x[i] = input_of(p, i);
     for (int r = 0; r < p->n_rows; r++) {
         const uint8_t *block = p->weights + r * p->row_bytes;
-        const slice *x[STREAM_INPUTS];
         vfloat totals[STREAM_INPUTS] = {{0}};
-        UNROLLED
-        for (int i = 0; i < n_inputs; i++)
-            x[i] = input_of(p, i);
-        for (int n = p->n_columns / FAST_COLUMNS; n > 0; n--, block += stored_bytes(type)) {
+        for (int s = 0; s < p->n_columns / SLICE_VALUES; block += stored_bytes(type)) {
             prefetch_ahead(block, stored_bytes(type));
             UNROLLED
-            for (int part = 0; part < SLICES_PER_BLOCK; part++) {
+            for (int part = 0; part < SLICES_PER_BLOCK; part++, s++) {
                 slice w;
                 unpack(type, block, part, p->grid, &w);
-                UNROLLED
                 for (int i = 0; i < n_inputs; i++) {
-                    vbits sum = first_sum(type, x[i]);
+                    vbits sum = first_sum(type, x[i] + s);
                     UNROLLED
                     for (int j = 0; j < 8; j++)
-                        sum = dot_step(type, sum, w.codes[j], x[i]->codes[j], j);
-                    totals[i] = add_scaled(type, totals[i], sum, &w, x[i]++);
+                        sum = dot_step(type, sum, w.codes[j], x[i][s].codes[j], j);
+                    totals[i] = add_scaled(type, totals[i], sum, &w, x[i] + s);
                 }
             }
         }
-        UNROLLED
         for (int i = 0; i < n_inputs; i++)
             p->out[i * p->out_stride + r] = v_sum(totals[i]);
     }
@@ -256,8 +253,8 @@ INLINE void multiply_blocks(tensor_type type, const product *p)
 {
     if (p->n_inputs == 1) {
         stream_rows(type, p, 1);
-    } else if (p->n_inputs == 2) {
-        stream_rows(type, p, 2);
+    } else if (p->n_inputs <= STREAM_INPUTS) {
+        stream_rows(type, p, p->n_inputs);
     } else {
         unpack_panel(type, p, p->scratch);
         int i = 0;

@@ -146,14 +146,11 @@ INLINE vbits iq2_signs(vbits words)
     return signs | v_shuffle(v_sections(parity, 0), (signs ^ signs >> 4) & v_bytes(15));
 }
 
-/* Here vector j holds value j of each of a run's four grid entries, so that a shift finds both its
- * magnitudes and its signs. The inputs are ordered to match. */
+/* Here vector j holds value j of each of a run's four grid entries, so that one shift finds its
+ * magnitudes and another its signs. The inputs are ordered to match. */
 INLINE void unpack_iq2_xxs(const uint8_t *block, int part, const packed_grid *grid, slice *s)
 {
-    static const uint8_t magnitudes[2][16] = {
-        {8, 25, 43, 0, 8, 25, 43, 0, 8, 25, 43, 0},
-        {8, 8, 8, 0, 25, 25, 25, 0, 43, 43, 43, 0},
-    };
+    static const int8_t values[16] = {8, 25, 43, 0, -8, -25, -43};
     const uint8_t *runs = block + 2 + part * 8 * LANES;
     vbits indexes;
     vbits words;
@@ -161,13 +158,13 @@ INLINE void unpack_iq2_xxs(const uint8_t *block, int part, const packed_grid *gr
     vbits planes[2];
     v_grid_planes(grid, runs, indexes, planes);
     vbits signs = iq2_signs(words);
+    vbits table = add_bytes(v_sections((const uint8_t *)values, 0), code_bias(TYPE_IQ2_XXS));
     UNROLLED
-    for (int j = 0; j < 8; j++) {
-        vbits nibbles = planes[j / 4] >> 2 * (j & 2) & v_bytes(15);
-        vbits sizes = v_shuffle(v_sections(magnitudes[j % 2], 0), nibbles);
-        /* The added bit keeps a sign byte from being zero. */
-        vbits sign = j == 0 ? signs << 7 | v_bytes(1) : (signs | v_bytes(1)) << (7 - j);
-        s->codes[j] = add_bytes(v_negate_where(sizes, sign), code_bias(TYPE_IQ2_XXS));
+    for (int j = 0; j < 4; j++) {
+        vbits both = (planes[j / 2] >> 2 * (j % 2) & v_bytes(0x33)) |
+                     ((j < 2 ? signs << (2 - j) : signs >> (j - 2)) & v_bytes(0x44));
+        s->codes[j] = v_shuffle(table, both);
+        s->codes[j + 4] = v_shuffle(table, both >> 4);
     }
     s->scale = splat_half(block) * v_fma(v_to_floats(words >> 28), v_splat(0.25F), v_splat(0.125F));
 }

@@ -7,10 +7,10 @@
  *   v_from_halves(p)           LANES half floats
  *   v_from_u16(p)              LANES unsigned 16-bit integers
  *   v_from_u8(bytes)           the low LANES bytes of an integer
- *   v_shuffle(table, indexes)  byte lookup within each section; indexes are below 16
+ *   v_shuffle(table, indexes)  byte lookup within each section; an index is below 128, and counts
+ *                              modulo 16
  *   v_transpose(v)             four vectors, as a 4 x 4 matrix of lanes in each section
  *   v_deinterleave(a, b, ...)  the even and the odd lanes of each section, a's before b's
- *   v_negate_where(x, signs)   negates the bytes whose sign byte, never 0, is negative
  *   v_dot(sum, a, b)           adds to each lane the four products of its bytes; b is signed,
  *                              and so is a if SIGNED_DOT
  *   v_grid_planes(...)         packed_grid's two bytes for each index byte

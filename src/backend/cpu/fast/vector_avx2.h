@@ -84,11 +84,6 @@ INLINE void v_deinterleave(vbits a, vbits b, vbits *even, vbits *odd)
     *odd = (vbits)_mm256_shuffle_ps((__m256)a, (__m256)b, 0xdd);
 }
 
-INLINE vbits v_negate_where(vbits x, vbits signs)
-{
-    return (vbits)_mm256_sign_epi8((__m256i)x, (__m256i)signs);
-}
-
 INLINE vshort v_pairs(vbits a, vbits b)
 {
     return (vshort)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);

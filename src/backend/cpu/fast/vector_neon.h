@@ -51,7 +51,7 @@ INLINE vbits v_from_u8(uint64_t bytes)
 
 INLINE vbits v_shuffle(vbits table, vbits indexes)
 {
-    return (vbits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indexes);
+    return (vbits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)(indexes & 0x0f0f0f0fU));
 }
 
 INLINE void v_transpose(vbits v[4])
@@ -70,12 +70,6 @@ INLINE void v_deinterleave(vbits a, vbits b, vbits *even, vbits *odd)
 {
     *even = (vbits)vuzp1q_u32((uint32x4_t)a, (uint32x4_t)b);
     *odd = (vbits)vuzp2q_u32((uint32x4_t)a, (uint32x4_t)b);
-}
-
-INLINE vbits v_negate_where(vbits x, vbits signs)
-{
-    int8x16_t bytes = (int8x16_t)x;
-    return (vbits)vbslq_s8(vcltzq_s8((int8x16_t)signs), vnegq_s8(bytes), bytes);
 }
 
 INLINE vbits v_dot(vbits sum, vbits a, vbits b)

@@ -63,7 +63,7 @@ static vbits v_look_up(const uint8_t *table, vbits indexes)
 
 INLINE vbits v_shuffle(vbits table, vbits indexes)
 {
-    return v_look_up((const uint8_t *)&table, indexes);
+    return v_look_up((const uint8_t *)&table, indexes & 0x0f0f0f0fU);
 }
 
 INLINE void v_transpose(vbits v[4])
@@ -78,12 +78,6 @@ INLINE void v_deinterleave(vbits a, vbits b, vbits *even, vbits *odd)
 {
     *even = (vbits){a[0], a[2], b[0], b[2]};
     *odd = (vbits){a[1], a[3], b[1], b[3]};
-}
-
-INLINE vbits v_negate_where(vbits x, vbits signs)
-{
-    vbyte negative = (vbyte)((vbyte)signs > 127);
-    return (vbits)(((vbyte)x ^ negative) - negative);
 }
 
 /* No input byte is -128, so two products fit 16 bits. */
