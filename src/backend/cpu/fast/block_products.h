@@ -44,14 +44,14 @@ INLINE vfloat v_abs(vfloat x)
 INLINE vfloat paired_scale(tensor_type type, const vfloat *x)
 {
     int largest_code = type == TYPE_Q2_K ? 45 : type == TYPE_Q4_K ? 15 : 2 * code_bias(type);
-    int run = paired_run(type);
+    int run = paired_run(type), n_groups = 16 / run, group_values = 2 * run;
     vfloat worst = {0};
     UNROLLED
-    for (int group = 0; group < 16 / run; group++) {
+    for (int group = 0; group < n_groups; group++) {
         vfloat sum = {0};
         vfloat sizes = {0};
         UNROLLED
-        for (int k = 0; k < 2 * run; k++) {
+        for (int k = 0; k < group_values; k++) {
             vfloat value = x[value_at(type, group / 2 * run + k / 2, group % 2 * 2 + k % 2)];
             sum += value;
             sizes += v_abs(value);
