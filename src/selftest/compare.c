@@ -14,7 +14,7 @@ enum { PLACE_BYTES = 128, MAX_FAULTS_SHOWN = 8 };
  *
  * float32: sums of some thousand terms in another order differ by a few times 2^-24 * sqrt(n).
  * Halves: rounding costs 2e-4, once for the input and up to three times in decoding a weight; a
- * chain has three products. Bytes: a block's step is its largest value over 127, which costs 0.005
+ * chain has three products. Bytes: a block's step is its largest value over 127, which costs 0.007
  * on normal values and 0.01 on SwiGLU's long tails. Each limit is about twice its estimate. */
 static double limit_of(match_kind match, bool is_cpu)
 {

@@ -95,15 +95,22 @@ static inline const rotation *rotation_of(const op_call *call, int rope, int row
     return &call->cpu->memory.turns[row * call->plan->n_ropes + rope];
 }
 
+static inline carver carver_on(uint8_t *block)
+{
+    if (!block) /* tells analysers that this one does not just count */
+        __builtin_unreachable();
+    return (carver){block, 0};
+}
+
 static inline carver shared_scratch(const op_call *call)
 {
-    return (carver){call->cpu->memory.shared_scratch, 0};
+    return carver_on(call->cpu->memory.shared_scratch);
 }
 
 static inline carver thread_scratch(const op_call *call, int thread)
 {
     const cpu_memory *memory = &call->cpu->memory;
-    return (carver){memory->thread_scratch + thread * memory->thread_scratch_bytes, 0};
+    return carver_on(memory->thread_scratch + thread * memory->thread_scratch_bytes);
 }
 
 /* products.c: out[i] = weights[i] x for each of the call's rows. `x` and each `out` are dense.

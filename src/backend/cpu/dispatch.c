@@ -14,12 +14,14 @@ static bool has_f16c(void)
     return __get_cpuid(1, &r[0], &r[1], &r[2], &r[3]) && (r[2] & bit_F16C);
 }
 
-static inline bool has_avx_vnni(void)
+#ifdef RORQUAL_HAVE_AVX_VNNI
+static bool has_avx_vnni(void)
 {
     unsigned r[4];
     return __get_cpuid_count(7, 0, &r[0], &r[1], &r[2], &r[3]) && r[0] >= 1 &&
            __get_cpuid_count(7, 1, &r[0], &r[1], &r[2], &r[3]) && (r[0] & 1U << 4);
 }
+#endif
 
 static int list_extensions(const cpu_kernels **sets)
 {

@@ -102,7 +102,7 @@ INLINE void quantise_slice(tensor_type type, const float *values, slice *s)
     s->extra[1] = -scale * v_to_floats(sums[1]);
 }
 
-/* The sums of a slice's products, while they are being added up. */
+/* Adds the products of vector j. A paired run stays in 16 bits until add_scaled(). */
 INLINE vbits dot_step(tensor_type type, vbits sum, vbits w, vbits x, int j)
 {
 #if PAIRED_DOT
