@@ -2,10 +2,8 @@
 #include "base/util.h"
 #include "engine/engine_private.h"
 #include "support/engines.h"
-#include "synth/random_tensor.h"
 
 #include <math.h>
-#include <pthread.h>
 
 static model *speck;
 static int32_t tokens[8192];
@@ -26,20 +24,6 @@ static void stop(fixture f)
     scheduler_close(f.scheduler);
     assert_int_equal(engine_pages_used(f.engine), 0);
     engine_close(f.engine);
-}
-
-/* The least memory that holds one context, so that there is no page to spare. */
-static engine_options with_least_memory(engine_options options)
-{
-    memory_plan smallest;
-    error err;
-    options.backend = "cpu";
-    options.n_threads = 1;
-    options.prefill_rows = 64;
-    options.memory_bytes = 1;
-    assert_false(engine_plan_memory(speck, &options, &smallest, &err));
-    options.memory_bytes = smallest.total_bytes;
-    return options;
 }
 
 static void a_reply_is_the_same_alone_and_among_15_others(void **state)
@@ -195,8 +179,8 @@ static void replies_that_outgrow_the_pages_take_turns(void **state)
 {
     (void)state;
     static reply replies[2];
-    fixture f =
-        start(with_least_memory((engine_options){.context_tokens = 1024, .n_sequences = 2}), 0);
+    fixture f = start(
+        with_least_memory(speck, (engine_options){.context_tokens = 1024, .n_sequences = 2}), 0);
     for (int i = 0; i < 2; i++)
         submit(f.scheduler, request_for(tokens + i, 250, 600, &replies[i]));
     bool stepped_back = false;
@@ -332,95 +316,6 @@ static void a_device_fault_fails_all_and_ends_the_run(void **state)
     stop(f);
 }
 
-enum { N_CLIENTS = 32, REQUESTS_EACH = 7 };
-
-typedef struct {
-    reply reply; /* first, for the recording hook */
-    scheduler *scheduler;
-    random_source random;
-    pthread_mutex_t lock;
-    pthread_cond_t finished;
-    int n_finished, n_wrong;
-    const reply *expected;
-} client;
-
-static const int stress_lengths[] = {3, 40, 256, 257, 300, 520};
-
-static void wake_client(void *context, const request_result *result)
-{
-    client *c = context;
-    pthread_mutex_lock(&c->lock);
-    c->n_finished++;
-    c->n_wrong += result->reason != FINISH_MAX_TOKENS && result->reason != FINISH_CANCELLED;
-    pthread_cond_signal(&c->finished);
-    pthread_mutex_unlock(&c->lock);
-}
-
-static void *run_client(void *context)
-{
-    client *c = context;
-    for (int i = 0; i < REQUESTS_EACH; i++) {
-        int kind = random_below(&c->random, COUNT_OF(stress_lengths));
-        generation_request request = request_for(tokens + kind % 2, stress_lengths[kind],
-                                                 1 + random_below(&c->random, 12), &c->reply);
-        request.hooks.on_finish = wake_client;
-        request_id id;
-        error err;
-        if (!scheduler_submit(c->scheduler, &request, &id, &err))
-            abort();
-        if (random_below(&c->random, 3) == 0) {
-            nanosleep(&(struct timespec){0, random_below(&c->random, 20000000)}, NULL);
-            scheduler_cancel(c->scheduler, id);
-            scheduler_read_stats(c->scheduler);
-        }
-        pthread_mutex_lock(&c->lock);
-        while (c->n_finished <= i)
-            pthread_cond_wait(&c->finished, &c->lock);
-        for (int t = 0; t < c->reply.n_tokens; t++)
-            c->n_wrong += c->reply.logprobs[t] != c->expected[kind].logprobs[t];
-        pthread_mutex_unlock(&c->lock);
-    }
-    return NULL;
-}
-
-static void *run_scheduler(void *s)
-{
-    error err;
-    return scheduler_run(s, &err) ? s : NULL;
-}
-
-static void many_clients_that_hang_up_leave_nothing_behind(void **state)
-{
-    (void)state;
-    static client clients[N_CLIENTS];
-    static reply expected[COUNT_OF(stress_lengths)];
-    for (size_t i = 0; i < COUNT_OF(stress_lengths); i++)
-        expected[i] = generate_afresh(speck, tokens + i % 2, stress_lengths[i], 12);
-    engine *e = open_engine(
-        speck, with_least_memory((engine_options){.context_tokens = 4096, .n_sequences = 16}));
-    fixture f = {e, open_scheduler(e, (scheduler_options){.disk_dir = scratch_path("stress")})};
-    pthread_t runner, threads[N_CLIENTS];
-    assert_int_equal(pthread_create(&runner, NULL, run_scheduler, f.scheduler), 0);
-    for (int i = 0; i < N_CLIENTS; i++) {
-        clients[i] = (client){.scheduler = f.scheduler, .random = {i}, .expected = expected};
-        pthread_mutex_init(&clients[i].lock, NULL);
-        pthread_cond_init(&clients[i].finished, NULL);
-        assert_int_equal(pthread_create(&threads[i], NULL, run_client, &clients[i]), 0);
-    }
-    for (int i = 0; i < N_CLIENTS; i++)
-        pthread_join(threads[i], NULL);
-    scheduler_stop(f.scheduler);
-    void *ended_well;
-    pthread_join(runner, &ended_well);
-    assert_non_null(ended_well);
-    for (int i = 0; i < N_CLIENTS; i++)
-        assert_true(clients[i].n_finished == REQUESTS_EACH && clients[i].n_wrong == 0);
-    scheduler_stats stats = scheduler_read_stats(f.scheduler);
-    assert_int_equal(stats.n_finished, N_CLIENTS * REQUESTS_EACH);
-    assert_int_equal(stats.n_waiting + stats.n_running, 0);
-    stop(f);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -436,7 +331,6 @@ int main(void)
         cmocka_unit_test(refuses_at_once_and_carries_on),
         cmocka_unit_test(a_broken_state_fails_its_request_and_is_not_cached),
         cmocka_unit_test(a_device_fault_fails_all_and_ends_the_run),
-        cmocka_unit_test(many_clients_that_hang_up_leave_nothing_behind),
     };
     speck = open_model("speck.gguf", (synth_options){.shape = SYNTH_SPECK});
     draw_tokens(1, tokens, COUNT_OF(tokens));

@@ -27,6 +27,19 @@ engine *open_engine(const model *m, engine_options options)
     return e;
 }
 
+engine_options with_least_memory(const model *m, engine_options options)
+{
+    memory_plan smallest;
+    error err;
+    options.backend = "cpu";
+    options.n_threads = 1;
+    options.prefill_rows = 64;
+    options.memory_bytes = 1;
+    assert_false(engine_plan_memory(m, &options, &smallest, &err));
+    options.memory_bytes = smallest.total_bytes;
+    return options;
+}
+
 scheduler *open_scheduler(engine *e, scheduler_options options)
 {
     scheduler *s;

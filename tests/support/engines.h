@@ -12,6 +12,8 @@ model *open_model(const char *name, synth_options options);
 
 /* On the CPU, and on one thread unless the options say otherwise. */
 engine *open_engine(const model *m, engine_options options);
+/* The least memory that holds one context, so that there is no page to spare. */
+engine_options with_least_memory(const model *m, engine_options options);
 scheduler *open_scheduler(engine *e, scheduler_options options);
 
 /* Ordinary tokens of every generated model. */
