@@ -10,6 +10,7 @@
 #include <locale.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <wchar.h>
 
 enum { HISTORY_LINES = 1000, HISTORY_MAX_LINE_BYTES = 4096 };
 
@@ -29,7 +30,7 @@ static const char *get_prompt(EditLine *line)
 }
 
 /* The terminal brackets pasted text, so that its line feeds do not send it piece by piece. */
-static unsigned char insert_paste(EditLine *line, int key)
+static unsigned char insert_paste(EditLine *line, wint_t key)
 {
     static const char end[] = "\033[201~";
     const size_t end_size = sizeof end - 1;
@@ -98,7 +99,8 @@ line_editor *line_editor_open(void)
     el_set(editor->line, EL_EDITOR, "emacs");
     el_set(editor->line, EL_SIGNAL, 1);
     el_set(editor->line, EL_HIST, history, editor->history);
-    el_set(editor->line, EL_ADDFN, "insert-paste", "insert pasted text", insert_paste);
+    /* The narrow form leaks its copies of the strings. */
+    el_wset(editor->line, EL_ADDFN, L"insert-paste", L"insert pasted text", insert_paste);
     el_set(editor->line, EL_BIND, "\033[200~", "insert-paste", NULL);
     el_set(editor->line, EL_BIND, "\033[3~", "ed-delete-next-char", NULL);
     el_set(editor->line, EL_BIND, "^R", "em-inc-search-prev", NULL);

@@ -48,7 +48,7 @@ bool server_listen(const char *host, int port, server_socket *out, error *err)
     snprintf(service, sizeof service, "%d", port);
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV}, *addresses;
     int fault = getaddrinfo(host, service, &hints, &addresses);
-    if (fault)
+    if (fault || !addresses)
         return error_set(err, ERR_INPUT, "cannot listen on %s: %s", host, gai_strerror(fault));
     const struct addrinfo *chosen = addresses; /* IPv4 if the name has both: all clients try it */
     while (chosen && chosen->ai_family != AF_INET)
