@@ -117,7 +117,7 @@ def add_entry_points(text: str) -> str:
         tags = binding_tags(name, text[kernel.end() : parameters_end])
         parts += [
             text[done : kernel.start()],
-            re.sub(ATTRIBUTE, lambda found: blank(found[0]), text[kernel.start() : parameters_end]),
+            re.compile(ATTRIBUTE).sub(lambda m: blank(m[0]), text[kernel.start() : parameters_end]),
             move_threadgroup_variables(text[parameters_end:body_end]),
             f' extern "C" __attribute__((visibility("default"))) void emu_kernel_{name}()',
             f" {{ emu::entry<{tags}>::call(&{name}); }}",
