@@ -29,11 +29,16 @@
 #define LANES 4
 #endif
 
-/* The kernels are templates: constant arguments pick the code, and arrays become registers. */
+/* The kernels are templates: constant arguments pick the code, and arrays become registers. With
+ * a sanitizer's checks in every copy they would take minutes to compile. */
+#if defined(RORQUAL_SANITIZED)
+#define INLINE static inline
+#define UNROLLED
+#elif defined(__clang__)
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
