@@ -25,7 +25,7 @@ static const dimensions shapes[] = {
                      64, 512, 2, 0, 1.5F},
     [SYNTH_PRO] = {"DeepSeek V4 Pro", 61, 7168, 129280, 128, 512, 1536, 16, 1024, 384, 6, 3072, 64,
                    1024, 2, 128, 2.5F},
-    [SYNTH_SPECK] = {"DeepSeek V4 Speck", 2, 32, 512, 1, 128, 32, 1, 32, 4, 2, 32, 1, 8, 0, 0,
+    [SYNTH_SPECK] = {"DeepSeek V4 Speck", 2, 32, 512, 1, 128, 32, 1, 32, 4, 2, 32, 16, 8, 0, 0,
                      1.5F},
 };
 
