@@ -9,7 +9,7 @@
 
 enum { SYSTEM_TOKENS = 1500, TURN_TOKENS = 250, NEAR = 256, FAR = 2048 };
 
-static int history_tokens = 9000;
+static int history_tokens = 6000;
 
 static void restart(const char *folder)
 {
@@ -153,6 +153,9 @@ static void a_rewritten_call_maps_back_to_its_tokens(void **state)
         assert_true(prompt_holds(odd_reply));
         assert_true(next.n_cached >= first.n_prompt + first.n_generated - 1);
         send_back(which, first.call_id, "", "Look.");
+        assert_true(prompt_holds(odd_reply));
+
+        send_back(which, first.call_id, "hy", "Look.");
         assert_true(prompt_holds(odd_reply));
 
         /* What a user edited stands. */

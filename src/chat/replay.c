@@ -36,6 +36,7 @@ typedef struct entry {
 
 struct replay_map {
     replay_options options;
+    const chat_template *chat;
     int n_vocab, folder; /* -1 for none */
     uint64_t vocabulary_hash;
     pthread_mutex_t lock;
@@ -270,6 +271,7 @@ bool replay_open(const chat_template *chat, const replay_options *options, repla
     if (!map)
         return error_no_memory(err);
     map->options = *options;
+    map->chat = chat;
     map->folder = -1;
     if (options->disk_dir) {
         if (mkdir(options->disk_dir, 0700) == 0 || errno == EEXIST)
@@ -321,11 +323,28 @@ void replay_store(replay_map *map, const conversation *c, const chat_message *me
     remember(map, r);
 }
 
-/* A client may leave the reasoning out, but reasoning that it changed stands. */
-static bool apply(const record *r, conversation *c, size_t index, error *err)
+static bool reasoning_ends_with(const chat_template *chat, const record *r, span text)
+{
+    size_t end = 0;
+    while (r->thinking && end < r->n_tokens && r->tokens[end] != chat->marker_ids[MARKER_THINK_END])
+        end++;
+    while (text.size > 0 && end > 0) {
+        span bytes = tokenizer_bytes(chat->tokenizer, r->tokens[--end]);
+        size_t n_bytes = MIN_OF(bytes.size, text.size);
+        text.size -= n_bytes;
+        if (memcmp(text.data + text.size, bytes.data + bytes.size - n_bytes, n_bytes) != 0)
+            return false;
+    }
+    return text.size == 0;
+}
+
+/* Clients leave the reasoning out, and OpenAI's SDK keeps only its last chunk. Any other change to
+ * it stands. */
+static bool apply(const replay_map *map, const record *r, conversation *c, size_t index, error *err)
 {
     span reasoning = c->messages[index].reasoning;
-    if (reasoning.size > 0 && XXH3_64bits(reasoning.data, reasoning.size) != r->reasoning_hash)
+    if (XXH3_64bits(reasoning.data, reasoning.size) != r->reasoning_hash &&
+        !reasoning_ends_with(map->chat, r, reasoning))
         return true;
     return conversation_set_sampled(c, index, (sampled_tokens){r->tokens, r->n_tokens, r->thinking},
                                     err);
@@ -341,14 +360,14 @@ static bool restore_message(replay_map *map, conversation *c, size_t index, erro
         TAILQ_REMOVE(&map->by_use, e, by_use);
         TAILQ_INSERT_TAIL(&map->by_use, e, by_use);
     }
-    bool ok = !e || apply(e->record, c, index, err);
+    bool ok = !e || apply(map, e->record, c, index, err);
     pthread_mutex_unlock(&map->lock);
 
     record *r = e ? NULL : read_record(map, key);
     if ((e || r) && map->folder >= 0)
         utimensat(map->folder, name_of(key).text, NULL, 0);
     if (r) {
-        ok = apply(r, c, index, err);
+        ok = apply(map, r, c, index, err);
         remember(map, r);
     }
     return ok;

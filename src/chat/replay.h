@@ -20,6 +20,7 @@ typedef struct {
 
 typedef struct replay_map replay_map;
 
+/* Borrows the template. */
 bool replay_open(const chat_template *chat, const replay_options *options, replay_map **out,
                  error *err);
 void replay_close(replay_map *map); /* takes NULL */
