@@ -6,7 +6,7 @@ WITH_BREW = PATH="$$PATH:/opt/homebrew/bin"
 CMAKE = $(WITH_BREW) cmake
 DEMO_MODEL = build/demo.gguf
 
-.PHONY: all demo test core metal-emulated clean
+.PHONY: all demo test test-agents core metal-emulated clean
 .NOTPARALLEL:
 
 all:
@@ -29,6 +29,11 @@ test:
 	@$(CMAKE) --preset default -DRORQUAL_TESTS=ON $(CMAKE_FLAGS)
 	@$(CMAKE) --build build -j $(JOBS)
 	@$(WITH_BREW) ctest --test-dir build -j $(JOBS) --output-on-failure
+
+# Downloads four coding agents from npm. MODEL=FILE takes another model than a tiny random one.
+test-agents: all
+	@$(CMAKE) --build build -j $(JOBS) --target rorqual-scripted
+	@tests/clients/agents.sh $(MODEL)
 
 core:
 	@tools/setup.sh check core

@@ -145,7 +145,7 @@ static void stopping_tells_the_clients(void **state)
 static exchange start_seeded(int seed)
 {
     return start_post(API_COMPLETIONS,
-                      "{'prompt':'%0*d','seed':%d,'temperature':1,'max_tokens':40,'logprobs':1,"
+                      "{'prompt':'%0*d','seed':%d,'temperature':1,'max_tokens':40,'logprobs':0,"
                       "'logit_bias':{'1':-100}}",
                       20 + 3 * seed, seed, seed);
 }

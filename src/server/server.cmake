@@ -5,3 +5,9 @@ target_link_libraries(rorqual_cli PUBLIC rorqual_server)
 
 add_executable(rorqual-scripted src/server/scripted/main.c)
 target_link_libraries(rorqual-scripted PRIVATE rorqual_cli)
+
+if(RORQUAL_TESTS)
+  add_executable(bench_masks tests/bench/masks.c)
+  target_include_directories(bench_masks PRIVATE tests)
+  target_link_libraries(bench_masks PRIVATE rorqual_chat)
+endif()

@@ -72,8 +72,8 @@ void test_server_start(test_server_options options)
     error err;
     signal(SIGPIPE, SIG_IGN);
     if (!speck) {
-        const char *path = scratch_model(
-            "served.gguf", (synth_options){.shape = SYNTH_SPECK, .weights = SYNTH_F32, .seed = 1});
+        const char *path =
+            scratch_model("served.gguf", (synth_options){.shape = SYNTH_SPECK, .seed = 1});
         assert_ok(model_open(path, &speck, &err), &err);
         assert_ok(chat_template_open(speck->file, path, NULL, &chat, &err), &err);
     }

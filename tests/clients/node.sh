@@ -1,0 +1,11 @@
+# Sourced, in the repository's root. Puts Node.js 22 or later on the PATH, which pi and OpenAI's SDK need.
+# shellcheck shell=bash
+PATH=$PWD/build-tools/node/bin:$PATH
+if ! node -e 'process.exit(parseInt(process.versions.node) < 22 ? 1 : 0)' 2>/dev/null; then
+    if ! command -v micromamba >/dev/null; then
+        echo "this needs Node.js 22 or later; install that, or micromamba" >&2
+        exit 1
+    fi
+    micromamba create -q -y -p "$PWD/build-tools/node" --override-channels -c conda-forge nodejs=22
+    hash -r
+fi
