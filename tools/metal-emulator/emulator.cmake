@@ -17,6 +17,9 @@ set_source_files_properties(${emulator}/threads.c PROPERTIES
 set_source_files_properties(${metal_folder}/objc.c PROPERTIES
   COMPILE_DEFINITIONS RORQUAL_METAL_MOCK="${CMAKE_BINARY_DIR}/libmetal_mock.so")
 
+if(RORQUAL_SANITIZE) # then the C compiler must be clang-19 too, for the sanitizers' runtime
+  set(kernel_flags --sanitize)
+endif()
 set(kernel_objects)
 set(kernel_checks)
 foreach(library ${metal_libraries})
@@ -24,9 +27,8 @@ foreach(library ${metal_libraries})
   set(stem ${metal_generated}/${family})
   set(inputs ${library} ${emulator}/mslc.py ${emulator}/include/metal_stdlib)
   add_custom_command(OUTPUT ${stem}.so
-    COMMAND ${PYTHON} ${emulator}/mslc.py ${library} -o ${stem}.so
-      $<$<BOOL:${RORQUAL_SANITIZE}>:--sanitize>
-    DEPENDS ${inputs} COMMENT "Compiling ${family}.metal for the emulator" COMMAND_EXPAND_LISTS)
+    COMMAND ${PYTHON} ${emulator}/mslc.py ${library} -o ${stem}.so ${kernel_flags}
+    DEPENDS ${inputs} COMMENT "Compiling ${family}.metal for the emulator")
   add_custom_command(OUTPUT ${stem}.checked
     COMMAND ${PYTHON} ${emulator}/mslc.py ${library}
     COMMAND ${CMAKE_COMMAND} -E touch ${stem}.checked

@@ -144,7 +144,8 @@ INLINE coded_piece decode_iq2_xxs(piece_place at)
     const ushort4 fields = ushort4(*(device const packed_ushort4 *)(block + 2 + 8 * (at.pair % 8)));
     const uchar2 indices = as_type<uchar2>(ushort(at.side ? fields.y : fields.x));
     const uint packed_signs = as_type<uint>(fields.zw);
-    threadgroup const uint *sign_table = (threadgroup const uint *)(at.tables + TABLE_IQ2_SIGNS / 16);
+    threadgroup const uint *sign_table =
+        (threadgroup const uint *)(at.tables + TABLE_IQ2_SIGNS / 16);
     threadgroup const uint4 *grid = at.tables + TABLE_IQ2_GRID / 16;
     piece p;
     UNROLL for (uint i = 0; i < 2; i++) {
