@@ -133,6 +133,7 @@ static bool refuse(ledger *l)
         snprintf(advice, sizeof advice, "use --ctx %d or less", l->chosen.context_tokens);
     }
     *l->out = m;
+    const char *more = m.device.memory_advice ? m.device.memory_advice : "close other programs";
     bool by_option = l->budget_bytes == l->options->memory_bytes;
     uint64_t rest = m.total_bytes - m.weight_bytes - m.scratch_bytes;
     return error_set(l->err, ERR_MEMORY,
@@ -143,7 +144,7 @@ static bool refuse(ledger *l)
                      show(m.weight_bytes).text, show(m.scratch_bytes).text, show(rest).text,
                      m.limits.max_tokens, by_option ? "--memory allows" : "the memory to be had is",
                      show(m.budget_bytes).text, show(m.total_bytes - m.budget_bytes).text,
-                     by_option ? "raise --memory" : "close other programs", advice);
+                     by_option ? "raise --memory" : more, advice);
 }
 
 static bool check_options(const model *m, const engine_options *o, error *err)
@@ -209,7 +210,7 @@ bool ledger_plan(backend *b, const model *m, const engine_options *options, memo
     int context_pages = DIV_UP(c->context_tokens, PAGE_TOKENS);
     /* Snapshots go before spare pages, which are of no use to the cache without them. */
     raise_choice(&l, &c->n_conversations, 2 * l.n_sequences);
-    int most_spare = MAX_OF(l.n_sequences - 1, 1) * context_pages;
+    int most_spare = (b->device.pages_at_load ? 1 : MAX_OF(l.n_sequences - 1, 1)) * context_pages;
     raise_choice(&l, &c->n_spare_pages, most_spare);
     /* The cache fills every page in time. Unless asked to, it does not take the host's last. */
     bool was_asked = options->memory_bytes || options->context_tokens;

@@ -182,6 +182,12 @@ static bool write_tensor(const gguf_writer *w, const tensor_recipe *t, FILE *fil
     return ok && pad(file, data_bytes(t));
 }
 
+static bool skip_tensor(const tensor_recipe *t, FILE *file)
+{
+    return fseeko(file, (off_t)round_up(data_bytes(t), ALIGNMENT), SEEK_CUR) == 0 &&
+           ftruncate(fileno(file), ftello(file)) == 0;
+}
+
 static bool write_file(const gguf_writer *w, const buffer *header, const char *path)
 {
     FILE *file = fopen(path, "wb");
@@ -190,7 +196,8 @@ static bool write_file(const gguf_writer *w, const buffer *header, const char *p
     bool ok =
         fwrite(header->data, 1, header->size, file) == header->size && pad(file, header->size);
     for (size_t i = 0; ok && i < w->n_tensors; i++)
-        ok = owner_of(w, i) != i || write_tensor(w, &w->tensors[i], file);
+        ok = owner_of(w, i) != i || (w->options->hollow ? skip_tensor(&w->tensors[i], file)
+                                                        : write_tensor(w, &w->tensors[i], file));
     return fclose(file) == 0 && ok;
 }
 

@@ -46,6 +46,7 @@ typedef struct {
     synth_weights weights;
     uint64_t seed;
     bool share_experts; /* all layers' routed experts are the same bytes */
+    bool hollow;        /* every tensor is a hole of zeros, so even PRO takes no time or space */
     synth_fault fault;
     const char *target, *text;
     double number;

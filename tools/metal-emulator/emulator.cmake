@@ -17,9 +17,16 @@ set_source_files_properties(${emulator}/threads.c PROPERTIES
 set_source_files_properties(${metal_folder}/objc.c PROPERTIES
   COMPILE_DEFINITIONS RORQUAL_METAL_MOCK="${CMAKE_BINARY_DIR}/libmetal_mock.so")
 
-if(RORQUAL_SANITIZE) # then the C compiler must be clang-19 too, for the sanitizers' runtime
+# Unlike RORQUAL_SANITIZE, this leaves the CPU's path, which the kernels are compared with, fast.
+option(RORQUAL_METAL_SANITIZE "Sanitize the Metal host and kernels (with CC=clang-19)" OFF)
+if(RORQUAL_METAL_SANITIZE)
   set(kernel_flags --sanitize)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -gline-tables-only)
+  set_property(SOURCE ${metal_sources} APPEND PROPERTY COMPILE_OPTIONS -O1 -UNDEBUG ${sanitizers})
+  target_compile_options(metal_mock PRIVATE -O1 ${sanitizers})
+  target_link_options(rorqual_core PUBLIC ${sanitizers})
 endif()
+
 set(kernel_objects)
 set(kernel_checks)
 foreach(library ${metal_libraries})
@@ -41,3 +48,14 @@ add_custom_target(metal_check DEPENDS ${kernel_checks})
 add_dependencies(metal_kernels metal_source)
 add_dependencies(metal_check metal_source)
 add_dependencies(rorqual_core metal_mock metal_kernels)
+
+find_library(CMOCKA_LIBRARY cmocka)
+file(GLOB metal_tests CONFIGURE_DEPENDS ${CMAKE_SOURCE_DIR}/tests/metal/*.c)
+foreach(source ${metal_tests})
+  get_filename_component(name ${source} NAME_WE)
+  if(CMOCKA_LIBRARY)
+    add_executable(${name} EXCLUDE_FROM_ALL ${source} ${CMAKE_SOURCE_DIR}/tests/support/testing.c)
+    target_include_directories(${name} PRIVATE ${CMAKE_SOURCE_DIR}/tests)
+    target_link_libraries(${name} PRIVATE rorqual_core metal_mock ${CMOCKA_LIBRARY})
+  endif()
+endforeach()

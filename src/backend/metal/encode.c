@@ -10,7 +10,7 @@ void launch(encoder *e, const dispatch *d)
     if (e->failed || e->purpose == ENCODE_TO_SIZE)
         return;
     if (e->purpose == ENCODE_TO_COMPILE)
-        e->failed = !pipelines_get(&e->gpu->pipelines, &d->kernel, e->err);
+        e->failed = !pipelines_get(&e->gpu->pipelines, &d->kernel, d->n_threads, e->err);
     else
         e->failed = !gpu_dispatch(e->gpu, d, e->err);
 }

@@ -46,9 +46,9 @@ bool gpu_allocate(gpu *g, uint64_t size_bytes, const char *what, obj *buffer, er
     *buffer = SEND(&g->rt, g->device, new_buffer, round_up(MAX_OF(size_bytes, 1), 16),
                    MTLResourceStorageModeShared);
     return *buffer || error_set(err, ERR_MEMORY,
-                                "Metal refused %.2f GiB for %s (one buffer may have %.2f GiB); "
+                                "Metal refused %.0f MiB for %s (one buffer may have %.0f MiB); "
                                 "lower --ctx or close other programs",
-                                GIB(size_bytes), what, GIB(g->max_buffer_bytes));
+                                MIB(size_bytes), what, MIB(g->max_buffer_bytes));
 }
 
 bool gpu_wrap(gpu *g, const void *pages, uint64_t size_bytes, obj *buffer, error *err)
@@ -56,9 +56,9 @@ bool gpu_wrap(gpu *g, const void *pages, uint64_t size_bytes, obj *buffer, error
     *buffer = SEND(&g->rt, g->device, new_view, (void *)pages, size_bytes,
                    MTLResourceStorageModeShared, NULL);
     return *buffer || error_set(err, ERR_MEMORY,
-                                "Metal refused to map %.2f GiB of the model (one buffer may have "
-                                "%.2f GiB); use a smaller file or close other programs",
-                                GIB(size_bytes), GIB(g->max_buffer_bytes));
+                                "Metal refused to map %.0f MiB of the model (one buffer may have "
+                                "%.0f MiB); use a smaller file or close other programs",
+                                MIB(size_bytes), MIB(g->max_buffer_bytes));
 }
 
 void *gpu_contents(const gpu *g, obj buffer)
@@ -187,15 +187,10 @@ static bool prepare_encoder(gpu *g, double multiply_adds, error *err)
 bool gpu_dispatch(gpu *g, const dispatch *d, error *err)
 {
     const objc_runtime *rt = &g->rt;
-    const pipeline *p = pipelines_get(&g->pipelines, &d->kernel, err);
-    if (!p || !prepare_encoder(g, d->multiply_adds, err))
+    obj state = pipelines_get(&g->pipelines, &d->kernel, d->n_threads, err);
+    if (!state || !prepare_encoder(g, d->multiply_adds, err))
         return abandon(g);
-    if (d->n_threads > p->max_threads) {
-        error_format(err, ERR_DEVICE, "the kernel %s needs %d threads and may have %d. %s",
-                     d->kernel.name, d->n_threads, p->max_threads, remedy_for(""));
-        return abandon(g);
-    }
-    SEND(rt, g->encoder, set_pipeline, p->state);
+    SEND(rt, g->encoder, set_pipeline, state);
     SEND(rt, g->encoder, set_bytes, d->arguments, d->argument_bytes, 0);
     for (uint64_t i = 0; i < MAX_BINDINGS && d->buffers[i].buffer; i++)
         SEND(rt, g->encoder, set_buffer, d->buffers[i].buffer, d->buffers[i].offset, i + 1);

@@ -12,6 +12,7 @@ enum {
     MAX_IN_FLIGHT = 32, /* command buffers; a queue blocks at 64 */
 };
 
+#define MIB(bytes) ((double)(bytes) / (1 << 20))
 #define GIB(bytes) ((double)(bytes) / (1 << 30))
 
 /* How to get more of the machine's memory, for messages. */

@@ -312,10 +312,12 @@ static bool metal_open(const backend_options *options, backend **out, error *err
     const gpu *g = &m->gpu;
     device_info *info = &m->base.device;
     snprintf(info->description, sizeof info->description,
-             "Metal: %s, %.1f GiB working set, buffers up to %.1f GiB, %s residency sets", g->name,
+             "%s, %.1f GiB working set, buffers up to %.1f GiB, %s residency sets", g->name,
              GIB(g->working_set_bytes), GIB(g->max_buffer_bytes),
              g->has_residency_sets ? "with" : "no");
     info->memory_bytes = g->working_set_bytes;
+    info->pages_at_load = true;
+    info->memory_advice = RAISE_WIRED_LIMIT;
     info->prefill_rows =
         (int)MIN_OF(PREFILL_ROWS, MAX_OF(g->max_buffer_bytes / SCRATCH_BYTES_PER_ROW, MATMUL_TILE));
     *out = &m->base;

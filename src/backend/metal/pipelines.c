@@ -73,7 +73,8 @@ static bool compile(pipeline_cache *cache, pipeline *p, error *err)
                      k->name, n_lanes, SIMD_LANES);
 }
 
-const pipeline *pipelines_get(pipeline_cache *cache, const kernel_choice *kernel, error *err)
+static const pipeline *find_or_compile(pipeline_cache *cache, const kernel_choice *kernel,
+                                       error *err)
 {
     for (size_t i = 0; i < cache->n_compiled; i++) {
         const kernel_choice *old = &cache->compiled[i].kernel;
@@ -92,6 +93,17 @@ const pipeline *pipelines_get(pipeline_cache *cache, const kernel_choice *kernel
         return NULL;
     cache->n_compiled++;
     return p;
+}
+
+obj pipelines_get(pipeline_cache *cache, const kernel_choice *kernel, int n_threads, error *err)
+{
+    const pipeline *p = find_or_compile(cache, kernel, err);
+    if (p && n_threads <= p->max_threads)
+        return p->state;
+    if (p)
+        error_format(err, ERR_DEVICE, "the kernel %s needs %d threads and may have %d. " REPORT_IT,
+                     kernel->name, n_threads, p->max_threads);
+    return NULL;
 }
 
 void pipelines_free(pipeline_cache *cache)

@@ -37,8 +37,8 @@ typedef struct {
     size_t n_compiled, capacity;
 } pipeline_cache;
 
-/* The result lasts until the next call. */
-const pipeline *pipelines_get(pipeline_cache *cache, const kernel_choice *kernel, error *err);
+/* A pipeline state that takes `n_threads` in a threadgroup, or NULL. The cache owns it. */
+obj pipelines_get(pipeline_cache *cache, const kernel_choice *kernel, int n_threads, error *err);
 void pipelines_free(pipeline_cache *cache);
 
 #endif

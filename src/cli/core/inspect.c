@@ -50,7 +50,8 @@ static void print_amount(const char *label, uint64_t bytes, const char *note)
 static void print_memory(const memory_plan *p)
 {
     char context[64];
-    snprintf(context, sizeof context, "%d tokens, taken as they fill", p->limits.max_tokens);
+    snprintf(context, sizeof context, "%d tokens, taken %s", p->limits.max_tokens,
+             p->device.pages_at_load ? "at once" : "as they fill");
     printf("\nMemory plan on %s: %s\n", p->backend, p->device.description);
     print_amount("weights", p->weight_bytes, p->device.own_memory ? "" : "mapped from the file");
     print_amount("scratch", p->scratch_bytes, "");

@@ -1,0 +1,171 @@
+/* What a step of the real models costs the host. No Mac is at hand to time, so these counts are the
+ * back end's speed bar. The files are hollow, and the mock counts dispatches without running them.
+ */
+#include "../../tools/metal-emulator/mock.h"
+#include "backend/backend.h"
+#include "base/util.h"
+#include "model/model.h"
+#include "support/testing.h"
+#include "synth/model_file.h"
+
+enum { CONTEXT = 1 << 20, MAX_DISPATCHES_PER_LAYER = 18, MAX_BOUND = 4096 };
+
+typedef struct {
+    model *model;
+    backend *device;
+    const void *bound[MAX_BOUND]; /* each binding of the model's file in the last step */
+    int n_bound;
+} bench;
+
+static void note_bindings(void *context, const emu_dispatch *d)
+{
+    bench *b = context;
+    for (int i = 1; i < EMU_ARGUMENTS; i++)
+        if (d->buffers[i].is_read_only && b->n_bound < MAX_BOUND)
+            b->bound[b->n_bound++] = d->buffers[i].data;
+}
+
+/* The limits are those that Macs with 128 and 512 GB report. */
+static int open_bench(void **state, synth_shape shape)
+{
+    bench *b = *state = calloc(1, sizeof *b);
+    if (!b)
+        return -1;
+    error err;
+    mock_metal.settings.dry = 1;
+    mock_metal.settings.max_buffer_mib = 80 << 10;
+    mock_metal.settings.working_set_mib = (shape == SYNTH_PRO ? 464 : 107) << 10;
+    const char *path = scratch_path("hollow.gguf");
+    assert_ok(synth_write_model(path, &(synth_options){.shape = shape, .hollow = true}, &err),
+              &err);
+    assert_ok(model_open(path, &b->model, &err), &err);
+    assert_ok(backend_open("metal", &(backend_options){0}, &b->device, &err), &err);
+    backend_limits limits = {b->device->device.prefill_rows, DECODE_ROWS, 1, 1, CONTEXT};
+    assert_ok(b->device->api->load(b->device, &b->model->plan, &limits, (progress){0}, &err), &err);
+    mock_metal.observe = note_bindings;
+    mock_metal.context = b;
+    return 0;
+}
+
+static int open_flash(void **state)
+{
+    return open_bench(state, SYNTH_FLASH);
+}
+
+static int open_pro(void **state)
+{
+    return open_bench(state, SYNTH_PRO);
+}
+
+static int close_bench(void **state)
+{
+    bench *b = *state;
+    mock_metal.observe = NULL;
+    b->device->api->close(b->device);
+    model_close(b->model);
+    free(b);
+    return 0;
+}
+
+static mock_counts count_step(bench *b, bool prefill, int n_rows, int first_position)
+{
+    static step_row rows[2048];
+    assert_true(n_rows <= (int)COUNT_OF(rows));
+    for (int i = 0; i < n_rows; i++)
+        rows[i] = (step_row){.position = first_position + i};
+    int32_t output = n_rows - 1;
+    step s = {
+        .prefill = prefill, .n_rows = n_rows, .rows = rows, .n_outputs = 1, .outputs = &output};
+    mock_metal.counts = (mock_counts){0};
+    b->n_bound = 0;
+    error err;
+    assert_ok(b->device->api->submit(b->device, &s, &err), &err);
+    assert_true(prefill || mock_metal.counts.waits == 0);
+    assert_ok(b->device->api->wait(b->device, &err), &err);
+    mock_counts c = mock_metal.counts;
+    assert_int_equal(c.buffers + c.views + c.pipelines + c.live_objects, 0);
+    return c;
+}
+
+static void decoding_takes_few_dispatches_and_one_wait(void **state)
+{
+    bench *b = *state;
+    const int positions[] = {0, 8192, 65536, CONTEXT - DECODE_ROWS};
+    for (size_t i = 0; i < COUNT_OF(positions); i++) {
+        mock_counts c = count_step(b, false, 1, positions[i]);
+        print_message("%s, decode at %7d: %ld dispatches (%.1f a layer), %ld commits, %ld wait\n",
+                      b->model->name, positions[i], c.dispatches,
+                      (double)c.dispatches / b->model->n_layers, c.commits, c.waits);
+        assert_in_range(c.dispatches, b->model->n_layers,
+                        MAX_DISPATCHES_PER_LAYER * b->model->n_layers);
+        assert_int_equal(c.waits, 1);
+        for (int n_rows = 2; n_rows <= DECODE_ROWS; n_rows += 7)
+            assert_in_range(count_step(b, false, n_rows, positions[i]).dispatches, c.dispatches,
+                            MAX_DISPATCHES_PER_LAYER * b->model->n_layers);
+    }
+}
+
+static int times_bound(const bench *b, const tensor *t)
+{
+    int n = 0;
+    for (int i = 0; i < b->n_bound; i++)
+        n += b->bound[i] == t->data;
+    return n;
+}
+
+/* `n_idle` is how many matrices the step should leave out. */
+static void check_bindings(bench *b, int position, int n_idle)
+{
+    count_step(b, false, 1, position);
+    const plan *p = &b->model->plan;
+    int n_matrices = 0;
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
+        const tensor *tensors[OP_MAX_OUTPUTS];
+        for (int i = op_tensors(o, tensors); i-- > 0;) {
+            if (tensors[i]->n_rows == 1 || o->kind == OP_COMPRESS)
+                continue;
+            assert_in_range(times_bound(b, tensors[i]), 0, 1);
+            n_matrices++;
+        }
+    }
+    assert_int_equal(b->n_bound, n_matrices - n_idle);
+}
+
+static void each_matrix_goes_to_one_dispatch_straight_from_the_file(void **state)
+{
+    bench *b = *state;
+    const plan *p = &b->model->plan;
+    int n_indexers = 0;
+    int last_without_choice = 0;
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
+        if (o->kind != OP_INDEX_SELECT)
+            continue;
+        n_indexers++;
+        last_without_choice = 4 * o->index_select.top_k + 2;
+    }
+    check_bindings(b, last_without_choice, n_indexers);
+    check_bindings(b, last_without_choice + 1, 0);
+}
+
+static void prefill_is_committed_in_more_pieces_as_the_context_grows(void **state)
+{
+    bench *b = *state;
+    int n_rows = b->device->device.prefill_rows;
+    long shallow = count_step(b, true, n_rows, 0).commits;
+    long deep = count_step(b, true, n_rows, CONTEXT - n_rows).commits;
+    print_message("%s, prefill of %d: %ld commits at the start, %ld at 1M\n", b->model->name,
+                  n_rows, shallow, deep);
+    assert_true(shallow >= 2L * b->model->n_layers);
+    assert_true(deep >= shallow + 10L * b->model->n_layers);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(decoding_takes_few_dispatches_and_one_wait),
+        cmocka_unit_test(each_matrix_goes_to_one_dispatch_straight_from_the_file),
+        cmocka_unit_test(prefill_is_committed_in_more_pieces_as_the_context_grows),
+    };
+    return cmocka_run_group_tests_name("Flash", tests, open_flash, close_bench) +
+           cmocka_run_group_tests_name("PRO", tests, open_pro, close_bench);
+}
