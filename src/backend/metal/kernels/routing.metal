@@ -24,8 +24,12 @@ kernel void route_rows(constant route_args &a [[buffer(0)]],
                        uint tid [[thread_index_in_threadgroup]])
 {
     threadgroup float affinities[MAX_EXPERTS];
-    threadgroup uint keys[MAX_EXPERTS];
+    threadgroup uint4 key_quads[MAX_EXPERTS / 4];
     threadgroup uint chosen[MAX_EXPERTS_USED];
+    threadgroup uint *keys = (threadgroup uint *)key_quads;
+    const uint n_quads = divide_up(a.n_experts, 4);
+    if (a.n_experts + tid < 4 * n_quads)
+        keys[a.n_experts + tid] = 0;
     for (uint e = tid; e < a.n_experts; e += WIDE_GROUP) {
         const float affinity = precise::sqrt(softplus_of(scores[ulong(row) * a.n_experts + e]));
         affinities[e] = affinity;
@@ -39,9 +43,12 @@ kernel void route_rows(constant route_args &a [[buffer(0)]],
     } else {
         for (uint e = tid; e < a.n_experts; e += WIDE_GROUP) {
             const uint key = keys[e];
-            uint rank = 0;
-            for (uint other = 0; other < a.n_experts; other++)
-                rank += keys[other] >= key + uint(other >= e);
+            uint4 n_better = uint4(0u);
+            for (uint i = 0; i < n_quads; i++) {
+                const uint4 loses_ties = uint4(uint4(0u, 1u, 2u, 3u) + 4 * i >= uint4(e));
+                n_better += uint4(uint4(key_quads[i]) >= loses_ties + key);
+            }
+            const uint rank = n_better.x + n_better.y + n_better.z + n_better.w;
             if (rank < a.n_used)
                 chosen[rank] = e;
         }
