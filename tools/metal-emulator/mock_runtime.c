@@ -5,6 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifndef MOCK_KERNEL_FOLDER
+#define MOCK_KERNEL_FOLDER "."
+#endif
+
 #define SETTING_DEFAULT(name, value, meaning) .name = (value),
 mock_state mock_metal = {.settings = {MOCK_SETTINGS(SETTING_DEFAULT)},
                          .kernel_folder = MOCK_KERNEL_FOLDER};

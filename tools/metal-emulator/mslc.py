@@ -156,7 +156,8 @@ def translate(path: Path) -> str:
 
 def check_address_spaces(text: str) -> None:
     """A pointer or reference with none is "generic" to OpenCL, and an error to Metal."""
-    warnings = ["-Wall", "-Wextra", "-Wglobal-constructors", "-Wno-unused", "-Werror"]
+    warnings = ["-Wall", "-Wextra", "-Wglobal-constructors", "-Werror"]
+    warnings += ["-Wno-unused", "-Wno-unused-parameter"]
     printed = clang(["-fsyntax-only", "-Xclang", "-ast-print", *warnings], text)
     printed = printed[printed.index("emu_header_ends") :]
     type_parameters = "|".join({"emu_none", *re.findall(r"\b(?:typename|class) (\w+)", printed)})

@@ -312,8 +312,8 @@ static bool metal_open(const backend_options *options, backend **out, error *err
     const gpu *g = &m->gpu;
     device_info *info = &m->base.device;
     snprintf(info->description, sizeof info->description,
-             "%s, %.1f GiB working set, buffers up to %.1f GiB, %s residency sets", g->name,
-             GIB(g->working_set_bytes), GIB(g->max_buffer_bytes),
+             "%s, %.1f GiB working set, buffers up to %.0f MiB, %s residency sets", g->name,
+             GIB(g->working_set_bytes), MIB(g->max_buffer_bytes),
              g->has_residency_sets ? "with" : "no");
     info->memory_bytes = g->working_set_bytes;
     info->pages_at_load = true;

@@ -134,8 +134,9 @@ static void fill_tables(uint8_t *tables)
         uint32_t signs = i | (uint32_t)__builtin_parity(i) << 7;
         ((uint32_t *)(tables + TABLE_IQ2_SIGNS))[i] = (signs | signs << 15) << 9;
     }
-    for (int i = 0; i < 256 * 8; i++)
-        half_store(tables + TABLE_IQ2_GRID + 2 * i, iq2_xxs_grid[i / 8][i % 8]);
+    for (int i = 0; i < 256; i++)
+        for (int k = 0; k < 8; k++)
+            half_store(tables + TABLE_IQ2_GRID + 2 * (8 * i + k), iq2_xxs_grid[i][k]);
 }
 
 static bool load_vector(const tensor *t, float *values, error *err)
