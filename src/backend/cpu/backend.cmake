@@ -9,8 +9,10 @@ set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -ffp-contr
 function(add_cpu_kernels name)
   add_library(cpu_${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fast/kernels.c)
   target_include_directories(cpu_${name} PRIVATE src)
-  target_compile_definitions(cpu_${name} PRIVATE KERNELS=${name}_kernels
-    $<$<BOOL:${RORQUAL_SANITIZE}>:RORQUAL_SANITIZED>)
+  target_compile_definitions(cpu_${name} PRIVATE KERNELS=${name}_kernels)
+  if(RORQUAL_SANITIZE)
+    target_compile_definitions(cpu_${name} PRIVATE RORQUAL_SANITIZED)
+  endif()
   target_compile_options(cpu_${name} PRIVATE -ffp-contract=off ${ARGN})
   target_sources(rorqual_core PRIVATE $<TARGET_OBJECTS:cpu_${name}>)
 endfunction()
