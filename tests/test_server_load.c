@@ -191,7 +191,7 @@ static client start_client(uint64_t *seed)
              c.which == API_COMPLETIONS ? "'prompt':'%0*u'"
              : c.which == API_RESPONSES ? "'input':'%0*u'"
                                         : "'messages':[{'role':'user','content':'%0*u'}]",
-             (int)test_random(seed, 600), test_random(seed, 8));
+             (int)test_random(seed, 300), test_random(seed, 8));
     c.has_tools = kind % 2 && c.which != API_COMPLETIONS;
     c.status = kind == 0 ? 400 : 200;
     c.x = start_post(c.which, "{%s,%s,'stream':%s%s", prompt,

@@ -275,7 +275,7 @@ bool reply_add(reply_parser *p, int32_t token)
         return false;
     span text = tokenizer_bytes(p->chat->tokenizer, token);
     int symbol = token_symbol(p->chat, token);
-    if (p->raw && token != p->chat->marker_ids[MARKER_END])
+    if (p->raw && !p->masks_answer && token != p->chat->marker_ids[MARKER_END])
         symbol = -1;
 
     if (symbol == SYMBOL_END && p->in_reasoning) {

@@ -275,6 +275,9 @@ static bool read_properties(compiler *c, draft *d)
         !node_for(c, others, &n->other_values))
         return false;
     size_t n_required = required ? json_object_array_length(required) : 0;
+    if (n_required > SCHEMA_MAX_LITERALS)
+        return error_set(c->err, ERR_INPUT, "\"required\" has more than %d names",
+                         SCHEMA_MAX_LITERALS);
     size_t n_keys = n_required + (properties ? json_object_object_length(properties) : 0);
     if (!allocate(c, &n->keys.items, MIN_OF(n_keys, SCHEMA_MAX_PROPERTIES), sizeof(literal)))
         return false;

@@ -2,9 +2,9 @@
 
 #include "base/util.h"
 
-#include <event2/util.h>
 #include <limits.h>
 #include <stdlib.h>
+#include <sys/random.h>
 
 enum {
     /* The limits of DeepSeek's own API, for a request that names none. */
@@ -344,8 +344,9 @@ static bool read_sampling(api_request *r, error *err)
     r->reply.allow_loops = !guard;
     s->top_k = s->top_p == 0 ? 1 : MAX_OF(s->top_k, 0); /* to the sampler, 0 is off */
     if (!seed)
-        evutil_secure_rng_get_bytes(&s->seed, sizeof s->seed);
-    else if (json_object_get_int64(seed) < 0)
+        return getentropy(&s->seed, sizeof s->seed) == 0 ||
+               error_set(err, ERR_IO, "the system gives no random numbers; set \"seed\"");
+    if (json_object_get_int64(seed) < 0)
         s->seed = (uint64_t)json_object_get_int64(seed);
     else
         s->seed = json_object_get_uint64(seed);

@@ -136,6 +136,11 @@ int test_server_port(void)
     return port;
 }
 
+void test_server_set_port(int number)
+{
+    port = number;
+}
+
 const chat_template *test_server_chat(void)
 {
     return &chat;

@@ -25,6 +25,7 @@ int test_server_tear_down(void **state);
 #define OWN_SERVER(test) cmocka_unit_test_teardown(test, test_server_tear_down)
 
 int test_server_port(void);
+void test_server_set_port(int number); /* of a `rorqual serve` that the test has started instead */
 const chat_template *test_server_chat(void);
 
 /* What the model says from now on; NULL lets it speak for itself. */
