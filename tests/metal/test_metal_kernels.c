@@ -204,6 +204,29 @@ static void other_shapes_match_the_exact_path(void **state)
         judge(&cases[i]);
 }
 
+/* A small buffer limit does to these steps what a deep context does to a real one. */
+static void other_steps_match_when_cut_into_batches_of_rows(void **state)
+{
+    (void)state;
+    const test_case *selection = test_cases;
+    while (strcmp(selection->name, "index_select") != 0)
+        selection++;
+    const test_case cases[] = {
+        {"selection", selection->build, &tiny_shape, TYPE_F32, 0, 20001, 36},
+        {"attention", attend, SHAPE(.width = 576, .n_heads = 3), TYPE_F32, ROW_FP8, 0, 56},
+    };
+    long usual_limit = mock_metal.settings.max_buffer_mib;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        long before = mock_metal.counts.dispatches;
+        judge(&cases[i]);
+        long unbatched = mock_metal.counts.dispatches - before;
+        mock_metal.settings.max_buffer_mib = 1;
+        judge(&cases[i]);
+        mock_metal.settings.max_buffer_mib = usual_limit;
+        assert_true(mock_metal.counts.dispatches - before > 2 * unbatched);
+    }
+}
+
 static void other_shapes_without_a_kernel_are_refused_by_their_rule(void **state)
 {
     (void)state;
@@ -239,6 +262,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(tiny_cases_match_in_both_thread_orders),
         cmocka_unit_test(flash_cases_match_in_both_thread_orders),
         cmocka_unit_test(other_shapes_match_the_exact_path),
+        cmocka_unit_test(other_steps_match_when_cut_into_batches_of_rows),
         cmocka_unit_test(other_shapes_without_a_kernel_are_refused_by_their_rule),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -156,8 +156,9 @@ typedef struct {
 /* A decode step is always one batch. */
 static row_batch take_batch(encoder *e, uint64_t row_bytes, double row_multiply_adds)
 {
+    uint64_t room_bytes = MIN_OF(BATCH_BYTES, e->gpu->max_buffer_bytes / 4);
     uint64_t size_bytes =
-        MIN_OF(e->n_rows * row_bytes, MAX_OF(BATCH_BYTES, DECODE_ROWS * row_bytes));
+        MIN_OF(e->n_rows * row_bytes, MAX_OF(room_bytes, DECODE_ROWS * row_bytes));
     double n_rows = MIN_OF(e->n_rows, MAX_OF(BATCH_MULTIPLY_ADDS / row_multiply_adds, DECODE_ROWS));
     if (row_bytes)
         n_rows = MIN_OF(n_rows, (int)(size_bytes / row_bytes));
