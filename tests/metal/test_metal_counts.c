@@ -159,12 +159,30 @@ static void prefill_is_committed_in_more_pieces_as_the_context_grows(void **stat
     assert_true(deep >= shallow + 10L * b->model->n_layers);
 }
 
+/* The queue fills many times over, so the failure is met while the rest is still being encoded. */
+static void a_long_prefill_stops_at_a_killed_command_buffer(void **state)
+{
+    bench *b = *state;
+    static step_row rows[2048];
+    mock_metal.counts = (mock_counts){0};
+    mock_metal.settings.fail_commit = 3;
+    step s = {.prefill = true, .n_rows = COUNT_OF(rows), .rows = rows};
+    error err;
+    assert_false(b->device->api->submit(b->device, &s, &err));
+    assert_contains(err.message, "Impacting Interactivity");
+    assert_in_range(mock_metal.counts.commits, 3, 64);
+    assert_int_equal(mock_metal.counts.live_objects, 0);
+    mock_metal.settings.fail_commit = 0;
+    assert_int_equal(count_step(b, false, 1, 0).waits, 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decoding_takes_few_dispatches_and_one_wait),
         cmocka_unit_test(each_matrix_goes_to_one_dispatch_straight_from_the_file),
         cmocka_unit_test(prefill_is_committed_in_more_pieces_as_the_context_grows),
+        cmocka_unit_test(a_long_prefill_stops_at_a_killed_command_buffer),
     };
     return cmocka_run_group_tests_name("Flash", tests, open_flash, close_bench) +
            cmocka_run_group_tests_name("PRO", tests, open_pro, close_bench);
