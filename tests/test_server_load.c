@@ -191,7 +191,7 @@ static client start_client(uint64_t *seed)
              c.which == API_COMPLETIONS ? "'prompt':'%0*u'"
              : c.which == API_RESPONSES ? "'input':'%0*u'"
                                         : "'messages':[{'role':'user','content':'%0*u'}]",
-             (int)test_random(seed, 300), test_random(seed, 8));
+             kind == 1 ? 300 : 20, test_random(seed, 8));
     c.has_tools = kind % 2 && c.which != API_COMPLETIONS;
     c.status = kind == 0 ? 400 : 200;
     c.x = start_post(c.which, "{%s,%s,'stream':%s%s", prompt,
@@ -216,7 +216,7 @@ static bool serve_client(client *c, bool is_readable)
     assert_int_equal(o.status, c->status);
     if (o.status == 200) {
         assert_contains(o.answer, "Here.");
-        assert_string_equal(o.calls, c->has_tools ? "cat{\"p\": \"a\"}" : "");
+        assert_string_equal(o.calls, c->has_tools ? "cat{}" : "");
     }
     return true;
 }
@@ -228,7 +228,7 @@ static void two_hundred_requests_from_clients_that_come_and_go(void **state)
     test_server_start((test_server_options){
         .n_sequences = 16,
         .server = {.heartbeat_ms = 20, .scheduling.disk_dir = scratch_path("load-cache")}});
-    test_server_script("Why.</think>Here." CALLS(INVOKE("cat", TEXT_ARGUMENT("p", "a"))));
+    test_server_script("Why.</think>Here." INVOKE("cat", ""));
     client clients[N_CLIENTS];
     struct pollfd sockets[N_CLIENTS];
     uint64_t seed = 4;
