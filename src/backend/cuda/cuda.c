@@ -1,0 +1,397 @@
+/* The CUDA back end: weights and caches are resident, and a step is one copy and one graph. */
+#include "backend/cuda/gpu.h"
+#include "base/clock.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum {
+    RUN_PAGES = 32,           /* pages are allocated this many at a time */
+    DRIVER_BYTES = 256 << 20, /* kernels, graphs and stacks, which the driver allocates late */
+};
+
+#ifdef TUNING
+void trace_before(cudaStream_t stream);
+void trace_after(const step *s);
+#endif
+
+bool cuda_failed(cudaError_t status, const char *doing, error *err)
+{
+    cudaGetLastError();
+    if (status == cudaErrorMemoryAllocation)
+        return error_set(err, ERR_MEMORY,
+                         "the GPU ran out of memory while %s; close other programs that use it, "
+                         "or lower --ctx",
+                         doing);
+    if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion)
+        return error_set(err, ERR_DEVICE,
+                         "this build has no kernels for this GPU; run make clean && make on this "
+                         "machine, or use --backend cpu");
+    return error_set(err, ERR_DEVICE,
+                     "the GPU failed while %s: %s; run rorqual selftest and report what it prints",
+                     doing, cudaGetErrorString(status));
+}
+
+static int pages_per_slot(const backend_limits *limits)
+{
+    return DIV_UP(limits->max_tokens, PAGE_TOKENS);
+}
+
+static void free_events(struct loaded *l)
+{
+    for (int i = 0; l->op_events && i <= l->plan->n_ops && l->op_events[i]; i++)
+        cudaEventDestroy(l->op_events[i]);
+    free(l->op_events);
+    l->op_events = NULL;
+}
+
+static void unload(struct loaded *l)
+{
+    for (int i = 0; i < 2 * BUCKETS * BUCKETS; i++) {
+        cudaGraphExec_t graph = l->graphs[i % 2][i / 2 % BUCKETS][i / 2 / BUCKETS];
+        if (graph)
+            cudaGraphExecDestroy(graph);
+    }
+    for (int i = 0; l->page_runs && i < DIV_UP(l->limits.n_pages, RUN_PAGES); i++)
+        cudaFree(l->page_runs[i]);
+    free(l->page_runs);
+    free_events(l);
+    weights_free(&l->weights);
+    scratch_free(&l->layouts[0]);
+    scratch_free(&l->layouts[1]);
+    void *buffers[] = {l->scratch, l->rings, l->ropes, l->page_tables, l->step};
+    for (size_t i = 0; i < COUNT_OF(buffers); i++)
+        cudaFree(buffers[i]);
+    cudaFreeHost(l->host_step);
+    *l = (struct loaded){0};
+}
+
+static void cuda_close(backend *b)
+{
+    gpu *g = (gpu *)b;
+    unload(&g->loaded);
+    if (g->stream)
+        cudaStreamDestroy(g->stream);
+    free(g);
+}
+
+static bool read_traits(gpu *g, error *err)
+{
+    const char *doing = "starting";
+    traits_args args = {0};
+    bool ok = cuda_ok(cudaMallocHost((void **)&args.out, sizeof *args.out), doing, err);
+    if (ok)
+        *args.out = g->traits;
+    ok = ok && cuda_ok(launch_kernel(traits_kernel(), &args, g->stream, false), doing, err) &&
+         cuda_ok(cudaStreamSynchronize(g->stream), doing, err);
+    if (ok)
+        g->traits = *args.out;
+    cudaFreeHost(args.out);
+    return ok;
+}
+
+static bool start_device(gpu *g, error *err)
+{
+    struct cudaDeviceProp card;
+    if (!cuda_ok(cudaGetDeviceProperties(&card, 0), "starting", err))
+        return false;
+    if (card.major < 8)
+        return error_set(err, ERR_DEVICE,
+                         "the %s has compute capability %d.%d, and rorqual needs 8.0 (Ampere) or "
+                         "later; use --backend cpu",
+                         card.name, card.major, card.minor);
+    g->traits.n_multiprocessors = card.multiProcessorCount;
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    if (!cuda_ok(cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking), "starting", err) ||
+        !read_traits(g, err) ||
+        !cuda_ok(cudaMemGetInfo(&free_bytes, &total_bytes), "starting", err))
+        return false;
+    device_info *info = &g->base.device;
+    snprintf(info->description, sizeof info->description, "%.100s (sm_%d%d, %s kernels)", card.name,
+             card.major, card.minor, g->traits.has_wgmma ? "Hopper" : "portable");
+    info->memory_bytes = free_bytes;
+    info->own_memory = true;
+    /* Long steps give each expert enough rows to fill the tensor cores, for about 3 GiB. */
+    info->prefill_rows = total_bytes >> 30 >= 40 ? 8192 : 2048;
+    return true;
+}
+
+static bool cuda_open(const backend_options *options, backend **out, error *err)
+{
+    (void)options;
+    int driver = 0;
+    int n_devices = 0;
+    cudaDriverGetVersion(&driver);
+    cudaError_t status = cudaGetDeviceCount(&n_devices);
+    if (driver == 0 || status == cudaErrorNoDevice || status == cudaErrorStubLibrary)
+        return error_set(err, ERR_UNSUPPORTED, "no NVIDIA GPU with a driver was found");
+    if (status == cudaErrorInsufficientDriver)
+        return error_set(err, ERR_DEVICE,
+                         "the NVIDIA driver supports CUDA %d.%d and this build needs %d; update "
+                         "the driver, or use --backend cpu",
+                         driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    if (status != cudaSuccess)
+        return error_set(err, ERR_DEVICE,
+                         "the NVIDIA driver does not start: %s; check nvidia-smi, or use "
+                         "--backend cpu",
+                         cudaGetErrorString(status));
+    gpu *g = calloc(1, sizeof *g);
+    if (!g)
+        return error_no_memory(err);
+    g->base.api = &cuda_backend;
+    if (!start_device(g, err)) {
+        cuda_close(&g->base);
+        return false;
+    }
+    *out = &g->base;
+    return true;
+}
+
+static bool lay_out(struct loaded *l, const plan *p, const backend_limits *limits, error *err)
+{
+    l->plan = p;
+    l->limits = *limits;
+    l->rows_offset = round_up(sizeof(device_step) + (size_t)limits->n_outputs * sizeof(int32_t), 32);
+    if (limits->n_rows > 1 << (BUCKETS - 2) || limits->n_outputs > 1 << (BUCKETS - 2))
+        return error_set(err, ERR_INPUT, "a step on the GPU has at most %d rows; lower --chunk",
+                         1 << (BUCKETS - 2));
+    return shapes_check(p, err) && weights_list(p, &l->weights, err) &&
+           scratch_plan(p, limits, false, &l->layouts[0], err) &&
+           scratch_plan(p, limits, true, &l->layouts[1], err);
+}
+
+static size_t scratch_bytes(const struct loaded *l)
+{
+    return MAX_OF(l->layouts[0].size_bytes, l->layouts[1].size_bytes);
+}
+
+static bool cuda_measure(backend *b, const plan *p, const backend_limits *limits,
+                         backend_needs *needs, error *err)
+{
+    (void)b;
+    struct loaded l = {0};
+    bool ok = lay_out(&l, p, limits, err);
+    *needs = (backend_needs){.weight_bytes = l.weights.size_bytes,
+                             .scratch_bytes = scratch_bytes(&l) + DRIVER_BYTES,
+                             .load_bytes = weights_upload_bytes()};
+    unload(&l);
+    return ok;
+}
+
+static bool allocate(gpu *g, void *pointer, size_t size_bytes, const char *doing, error *err)
+{
+    size_bytes = MAX_OF(size_bytes, 1);
+    return cuda_ok(cudaMalloc(pointer, size_bytes), doing, err) &&
+           cuda_ok(cudaMemsetAsync(*(void **)pointer, 0, size_bytes, g->stream), doing, err);
+}
+
+static bool copy(gpu *g, void *to, const void *from, size_t size_bytes, error *err)
+{
+    return cuda_ok(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDefault, g->stream),
+                   "copying a sequence's state", err);
+}
+
+static bool allocate_state(gpu *g, error *err)
+{
+    struct loaded *l = &g->loaded;
+    const char *doing = "allocating the context";
+    size_t n_slots = (size_t)l->limits.n_slots;
+    size_t step_bytes = l->rows_offset + (size_t)l->limits.n_rows * sizeof(device_row);
+    size_t table_bytes = n_slots * (size_t)pages_per_slot(&l->limits) * sizeof(uint8_t *);
+    size_t ring_bytes = MAX_OF(n_slots * l->plan->ring_bytes, l->plan->page_bytes);
+    l->page_runs = calloc((size_t)l->limits.n_pages / RUN_PAGES + 1, sizeof *l->page_runs);
+    if (!l->page_runs)
+        return error_no_memory(err);
+    return allocate(g, &l->scratch, scratch_bytes(l), "allocating scratch memory", err) &&
+           allocate(g, &l->rings, ring_bytes, doing, err) &&
+           allocate(g, &l->page_tables, table_bytes, doing, err) &&
+           allocate(g, &l->step, step_bytes, doing, err) &&
+           allocate(g, &l->ropes, sizeof l->plan->ropes, doing, err) &&
+           copy(g, l->ropes, l->plan->ropes, sizeof l->plan->ropes, err) &&
+           cuda_ok(cudaMallocHost((void **)&l->host_step, step_bytes), doing, err);
+}
+
+static bool cuda_load(backend *b, const plan *p, const backend_limits *limits, progress report,
+                      error *err)
+{
+    gpu *g = (gpu *)b;
+    unload(&g->loaded);
+    if (lay_out(&g->loaded, p, limits, err) && weights_upload(&g->loaded.weights, report, err) &&
+        allocate_state(g, err))
+        return true;
+    unload(&g->loaded);
+    return false;
+}
+
+static uint8_t *page_address(const struct loaded *l, int page)
+{
+    return l->page_runs[page / RUN_PAGES] + (size_t)(page % RUN_PAGES) * l->plan->page_bytes;
+}
+
+static bool cuda_map_page(backend *b, int slot, int index, int page, error *err)
+{
+    gpu *g = (gpu *)b;
+    struct loaded *l = &g->loaded;
+    uint8_t **run = &l->page_runs[page / RUN_PAGES];
+    size_t run_pages = (size_t)MIN_OF(RUN_PAGES, l->limits.n_pages - page / RUN_PAGES * RUN_PAGES);
+    if (!*run && !allocate(g, run, run_pages * l->plan->page_bytes, "growing the context", err))
+        return false;
+    uint8_t *address = page_address(l, page);
+    size_t entry = (size_t)slot * (size_t)pages_per_slot(&l->limits) + (size_t)index;
+    return copy(g, l->page_tables + entry, &address, sizeof address, err);
+}
+
+static uint8_t *state_address(const struct loaded *l, region r)
+{
+    return r.offset + (r.kind == REGION_PAGE ? page_address(l, r.index)
+                                             : l->rings + (size_t)r.index * l->plan->ring_bytes);
+}
+
+static bool cuda_read(backend *b, region from, void *out, error *err)
+{
+    gpu *g = (gpu *)b;
+    if (from.kind == REGION_VALUE)
+        return scratch_read(g, from, out, err);
+    return copy(g, out, state_address(&g->loaded, from), from.size_bytes, err) &&
+           cuda_ok(cudaStreamSynchronize(g->stream), "copying a sequence's state", err);
+}
+
+/* A copy from ordinary memory has taken its bytes by the time that it returns. */
+static bool cuda_write(backend *b, region to, const void *data, error *err)
+{
+    gpu *g = (gpu *)b;
+    return copy(g, state_address(&g->loaded, to), data, to.size_bytes, err);
+}
+
+static bool send_step(gpu *g, const step *s, error *err)
+{
+    struct loaded *l = &g->loaded;
+    l->host_step->n_rows = s->n_rows;
+    l->host_step->n_outputs = s->n_outputs;
+    for (int i = 0; i < s->n_outputs; i++)
+        l->host_step->outputs[i] = s->outputs[i];
+    device_row *rows = (void *)((char *)l->host_step + l->rows_offset);
+    for (int first = 0, end = 0; first < s->n_rows; first = end) {
+        size_t slot = (size_t)s->rows[first].slot;
+        while (end < s->n_rows && s->rows[end].slot == s->rows[first].slot)
+            end++;
+        for (int i = first; i < end; i++)
+            rows[i] = (device_row){
+                .position = s->rows[i].position,
+                .token = s->rows[i].token,
+                .n_before = i - first,
+                .n_after = end - 1 - i,
+                .rings = l->rings + slot * l->plan->ring_bytes,
+                .pages = l->page_tables + slot * (size_t)pages_per_slot(&l->limits)};
+    }
+    for (const op *o = l->plan->ops; l->plan->n_inputs && o < l->plan->ops + l->plan->n_ops; o++)
+        if (o->kind == OP_INPUT &&
+            !scratch_write(g, s->prefill, o->out[0], s->n_rows, s->inputs[o->input.index], err))
+            return false;
+    return copy(g, l->step, l->host_step, l->rows_offset + (size_t)s->n_rows * sizeof *rows, err);
+}
+
+static int bucket_of(int n)
+{
+    int bucket = 0;
+    while (1 << bucket < n)
+        bucket++;
+    return bucket;
+}
+
+static bool make_events(struct loaded *l, error *err)
+{
+    l->op_events = calloc((size_t)l->plan->n_ops + 1, sizeof(cudaEvent_t));
+    bool ok = l->op_events || error_no_memory(err);
+    for (int i = 0; ok && i <= l->plan->n_ops; i++)
+        ok = cuda_ok(cudaEventCreate(&l->op_events[i]), "timing a step", err);
+    return ok;
+}
+
+static bool cuda_submit(backend *b, const step *s, error *err)
+{
+    gpu *g = (gpu *)b;
+    struct loaded *l = &g->loaded;
+    /* Shorter prefill steps would gain nothing from graphs of their own. */
+    int rows = bucket_of(s->prefill ? MAX_OF(s->n_rows, 128) : s->n_rows);
+    int outputs = s->prefill ? bucket_of(s->n_outputs) : rows;
+    cudaGraphExec_t timed = NULL;
+    cudaGraphExec_t *graph = s->op_seconds ? &timed : &l->graphs[s->prefill][rows][outputs];
+    l->running = s;
+    l->was_prefill = s->prefill;
+    free_events(l);
+    bool ok = !s->op_seconds || make_events(l, err);
+    if (ok && !*graph)
+        ok = encode_graph(g, s->prefill, MIN_OF(1 << rows, l->limits.n_rows),
+                          MIN_OF(1 << outputs, l->limits.n_outputs), l->op_events, graph, err);
+#ifdef TUNING
+    trace_before(g->stream);
+#endif
+    ok = ok && send_step(g, s, err) &&
+         cuda_ok(cudaGraphLaunch(*graph, g->stream), "starting a step", err);
+    if (timed)
+        cudaGraphExecDestroy(timed); /* it goes when it has run */
+    return ok;
+}
+
+static bool cuda_wait(backend *b, error *err)
+{
+    gpu *g = (gpu *)b;
+    struct loaded *l = &g->loaded;
+    bool ok = cuda_ok(cudaStreamSynchronize(g->stream), "running a step", err);
+#ifdef TUNING
+    trace_after(l->running);
+#endif
+    for (int i = 0; ok && l->op_events && i < l->plan->n_ops; i++) {
+        float ms = 0;
+        ok = cuda_ok(cudaEventElapsedTime(&ms, l->op_events[i], l->op_events[i + 1]),
+                     "timing a step", err);
+        l->running->op_seconds[i] += 1e-3 * ms;
+    }
+    return ok;
+}
+
+static bool cuda_measure_bandwidth(backend *b, double *bytes_per_second, error *err)
+{
+    enum { ROUNDS = 4, PASSES = 8 };
+    const char *doing = "measuring the bandwidth";
+    gpu *g = (gpu *)b;
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    bool ok = cuda_ok(cudaMemGetInfo(&free_bytes, &total_bytes), doing, err);
+    stream_args args = {.size_bytes = MIN_OF(free_bytes / 2, (size_t)2 << 30)};
+    /* Loaded weights serve as well as a new buffer, and take no more memory. */
+    if (g->loaded.weights.size_bytes >= args.size_bytes) {
+        args.data = g->loaded.weights.memory;
+        args.size_bytes = MIN_OF(g->loaded.weights.size_bytes, (size_t)8 << 30);
+    }
+    ok = ok && allocate(g, &args.sink, args.data ? sizeof *args.sink : args.size_bytes, doing, err);
+    args.data = args.data ? args.data : args.sink;
+    *bytes_per_second = 0;
+    for (int round = 0; ok && round < ROUNDS; round++) {
+        double start = clock_seconds();
+        for (int i = 0; ok && i < PASSES; i++)
+            ok = cuda_ok(launch_kernel(stream_kernel(&g->traits), &args, g->stream, false), doing,
+                         err);
+        ok = ok && cuda_ok(cudaStreamSynchronize(g->stream), doing, err);
+        double rate = PASSES * (double)args.size_bytes / (clock_seconds() - start);
+        *bytes_per_second = MAX_OF(*bytes_per_second, rate);
+    }
+    cudaFree(args.sink);
+    return ok;
+}
+
+const backend_api cuda_backend = {
+    .name = "cuda",
+    .open = cuda_open,
+    .close = cuda_close,
+    .measure = cuda_measure,
+    .load = cuda_load,
+    .map_page = cuda_map_page,
+    .read = cuda_read,
+    .write = cuda_write,
+    .submit = cuda_submit,
+    .wait = cuda_wait,
+    .measure_bandwidth = cuda_measure_bandwidth,
+};

@@ -1,0 +1,136 @@
+/* The CUDA back end's state, shared by its host files. */
+#ifndef RORQUAL_BACKEND_CUDA_GPU_H
+#define RORQUAL_BACKEND_CUDA_GPU_H
+
+#include "backend/backend.h"
+#include "backend/cuda/kernels.h"
+
+#include <cuda_runtime_api.h>
+
+enum {
+    /* A decode value keeps its bytes for this many ops after its last use, so kernels that run
+     * side by side can tell whether they clash by comparing pointers. */
+    DECODE_SLACK_OPS = 16,
+    BUCKETS = 16, /* powers of two */
+};
+
+typedef enum { FORM_TILES, FORM_FLOATS, FORM_HALVES, FORM_INTEGERS } weight_form;
+
+typedef struct {
+    const tensor *source;
+    weight_form form;
+    size_t offset;
+} device_weight;
+
+typedef struct {
+    device_weight *weights; /* sorted; tensors that share bytes appear once */
+    int n_weights;
+    size_t size_bytes;
+    uint8_t *memory;
+} weight_store;
+
+/* What the kernels of one op pass to each other. */
+typedef enum {
+    WORK_ROTATIONS,
+    WORK_HC_SUMS,
+    WORK_WINDOW,
+    WORK_COMPRESSED,
+    WORK_SPLIT_VALUES,
+    WORK_SPLIT_WEIGHTS,
+    WORK_SCORES,
+    WORK_FFN_HIDDEN,
+    WORK_EXPERT_HIDDEN,
+    WORK_GATE_PRODUCT,
+    WORK_EXPERT_OUT,
+    WORK_BATCHES,
+    WORK_CHOICES,
+    WORK_COUNT,
+} work_buffer;
+
+/* Where things are in the scratch memory during one kind of step. */
+typedef struct {
+    bool prefill;
+    int n_rows, n_outputs;
+    rows_format *formats; /* of each value */
+    size_t *offsets;
+    size_t work_offsets[WORK_COUNT];
+    size_t size_bytes;
+} scratch_layout;
+
+/* A step as the kernels see it. The rows follow the outputs. */
+typedef struct {
+    int32_t n_rows, n_outputs;
+    int32_t outputs[];
+} device_step;
+
+typedef struct {
+    backend base;
+    gpu_traits traits;
+    cudaStream_t stream;
+
+    /* The rest belongs to the loaded plan. */
+    struct loaded {
+        const plan *plan;
+        backend_limits limits;
+        weight_store weights;
+        scratch_layout layouts[2]; /* by `prefill` */
+        uint8_t *scratch, *rings;
+        rope_table *ropes;
+        uint8_t **page_tables; /* on the device: [slot][index] */
+        uint8_t **page_runs;   /* on the host: each is allocated when one of its pages is mapped */
+        device_step *step, *host_step;
+        size_t rows_offset; /* in a device_step */
+        cudaGraphExec_t graphs[2][BUCKETS][BUCKETS];
+        const step *running;
+        bool was_prefill;
+        cudaEvent_t *op_events; /* while a timed step runs: one before each op, and one after all */
+    } loaded;
+} gpu;
+
+bool cuda_failed(cudaError_t status, const char *doing, error *err);
+
+static inline bool cuda_ok(cudaError_t status, const char *doing, error *err)
+{
+    return status == cudaSuccess || cuda_failed(status, doing, err);
+}
+
+/* ---- launch.c ---- */
+
+cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream, bool overlap);
+
+/* ---- shapes.c ---- */
+
+bool shapes_check(const plan *p, error *err);
+
+/* ---- weights.c ---- */
+
+bool weights_list(const plan *p, weight_store *store, error *err);
+bool weights_upload(weight_store *store, progress report, error *err);
+size_t weights_upload_bytes(void);
+const void *weights_find(const weight_store *store, const tensor *t, weight_form form);
+size_t tiled_matrix_bytes(const tensor *t);
+void weights_free(weight_store *store);
+
+/* ---- scratch.c ---- */
+
+bool scratch_plan(const plan *p, const backend_limits *limits, bool prefill, scratch_layout *layout,
+                  error *err);
+void scratch_free(scratch_layout *layout);
+int hc_chunk_columns(bool many_rows);
+int most_batches(int n_rows, int n_used, int n_experts, int batch_rows);
+/* Room for the indexer's scores: how many in a row, and how many rows at a time. */
+int score_stride(const backend_limits *limits, const index_select_op *select);
+int score_rows(int n_rows, int stride);
+device_rows scratch_value(const gpu *g, bool prefill, value v);
+/* Both convert from or to float32 in the plan's order. */
+bool scratch_write(gpu *g, bool prefill, value v, int n_rows, const void *data, error *err);
+bool scratch_read(gpu *g, region from, void *out, error *err);
+
+/* ---- encode.c ---- */
+
+/* Builds the graph of a step with at most that many rows and outputs. With `op_events`, ops run
+ * one at a time between those events. */
+bool encode_graph(const gpu *g, bool prefill, int max_rows, int max_outputs,
+                  const cudaEvent_t *op_events, cudaGraphExec_t *graph, error *err);
+
+#endif

@@ -1,0 +1,347 @@
+/* What the host and the kernels share. Each kernel takes one struct of arguments, and a function
+ * beside it chooses the variant and the grid. `max_rows` is the bucket that a graph is built for:
+ * the true count is in device memory, and blocks past it leave at once. */
+#ifndef RORQUAL_BACKEND_CUDA_KERNELS_H
+#define RORQUAL_BACKEND_CUDA_KERNELS_H
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "base/util.h"
+#include "plan/plan.h"
+
+enum {
+    /* Weights are repacked into tiles of STRIP_ROWS by TILE_COLUMNS; tiles.cuh has the layout. */
+    STRIP_ROWS = 16,
+    TILE_COLUMNS = 256,
+    SLAB_COLUMNS = 128,
+    PAIR_ROWS = 2 * STRIP_ROWS, /* a warp multiplies two strips at once */
+
+    HEAD_WIDTH = 512,
+    ROTARY_WIDTH = 64,
+    INDEX_WIDTH = 128,
+    MAX_INDEX_HEADS = 64,
+    MAX_EXPERTS = 512,
+    MAX_EXPERTS_USED = 16,
+    MAX_ROW_WIDTH = 8192, /* of what is normalised */
+
+    VECTOR_BATCH_ROWS = 8, /* rows that share one pass over an expert in a decode step */
+    ATTENTION_SPLITS = 20, /* blocks that may share one decode row's list of cache rows */
+    HC_SUM_WIDTH = 32,
+};
+
+typedef struct {
+    int n_multiprocessors;
+    bool has_overlap; /* programmatic dependent launch: compiled for sm_90 or later */
+    bool has_wgmma;   /* compiled for sm_90a */
+} gpu_traits;
+
+typedef struct {
+    const void *function;
+    int grid[3];
+    int n_threads;
+    int shared_bytes;
+} kernel_launch;
+
+typedef struct {
+    int32_t position, token;
+    int32_t n_before, n_after; /* rows of the same sequence in this step */
+    uint8_t *rings;
+    uint8_t *const *pages;
+} device_row;
+
+/* The first member of every kernel's arguments. device.cuh explains `joins`. */
+typedef struct {
+    const int32_t *count; /* of the step's rows, or of its outputs */
+    const device_row *rows;
+    bool joins;
+#ifdef TUNING
+    unsigned long long *trace;
+#endif
+} launch_header;
+
+/* Inputs of products are half floats, shuffled within each slab into the order in which the
+ * vector or the matrix kernels read them. */
+typedef enum { ROWS_F32, ROWS_VECTOR, ROWS_MATRIX } rows_format;
+
+typedef struct {
+    void *data;
+    int width;
+    rows_format format;
+} device_rows;
+
+#ifdef __CUDACC__
+__host__ __device__
+#endif
+static inline int column_place(rows_format format, int column)
+{
+    int slab = column & ~127;
+    int block = column >> 5 & 3;
+    int quarter = column >> 3 & 3;
+    if (format == ROWS_VECTOR)
+        return slab + 32 * quarter + 8 * block + (column & 7);
+    if (format == ROWS_MATRIX)
+        return slab + 32 * quarter + 4 * (column & 6) + 2 * block + (column & 1);
+    return column;
+}
+
+typedef struct {
+    float cos, sin;
+} rotation;
+
+typedef struct {
+    const float *weight;
+    float eps;
+} device_norm;
+
+/* ---- Weights: repack.cu ---- */
+
+/* The type that `type` has on the device, where wider floats are halves. */
+tensor_type tiled_type(tensor_type type);
+
+typedef struct {
+    const uint8_t *source;
+    uint8_t *tiles;
+    tensor_type type;
+    size_t row_bytes;
+    int n_rows, n_columns; /* the last row is repeated up to a multiple of PAIR_ROWS */
+} repack_args;
+kernel_launch repack_kernel(const repack_args *a);
+
+typedef struct {
+    launch_header header;
+    const uint8_t *tiles;
+    int n_columns, n_copies;
+    device_rows out;
+} embed_args;
+kernel_launch embed_kernel(tensor_type type, int max_rows);
+
+/* ---- Products: matvec.cu, matmul.cu ---- */
+
+/* A choice is row * n_used + k. A batch is a run of the sorted choices with the same expert. */
+typedef struct {
+    int32_t expert, first, n_choices, unused;
+} expert_batch;
+
+typedef struct {
+    int32_t *n_batches;
+    expert_batch *batches;
+    int32_t *choices;
+    int n_used;
+} expert_lists;
+
+typedef struct {
+    const uint8_t *tiles;
+    device_rows out;
+    int first_unit; /* set by the kernel's chooser */
+} product_part;
+
+/* Several matrices of one type times the same input. */
+typedef struct {
+    launch_header header;
+    device_rows in;
+    int n_groups;
+    int n_parts;
+    product_part parts[OP_MAX_OUTPUTS];
+    /* SwiGLU: the only part is the gate and this is up, or the part is up and the gate's product
+     * is in memory already, as it must be when their types differ. */
+    const uint8_t *up_tiles;
+    const float *gate_product;
+    float limit;
+    /* Experts, if `lists.batches` is set; the output has a row for each choice. So has the input
+     * if `choice_weights` is set, and they scale the output. */
+    expert_lists lists;
+    const float *choice_weights;
+    size_t expert_bytes;
+    bool lists_settled; /* they may be read before the kernel's turn */
+    int n_units, n_splits, n_ahead; /* set by the kernel's chooser */
+} product_args;
+
+/* `n_passes` is the bucket's rows, or its most batches of experts. */
+kernel_launch matvec_kernel(product_args *a, tensor_type type, int n_passes);
+kernel_launch matmul_kernel(product_args *a, tensor_type type, int n_passes, const gpu_traits *gpu);
+int matmul_batch_rows(const gpu_traits *gpu);
+
+/* ---- Routing: route.cu ---- */
+
+typedef struct {
+    launch_header header;
+    const float *scores; /* NULL: only sort the ids */
+    const int32_t *table;
+    const float *bias;
+    float scale;
+    int n_experts;
+    int32_t *ids;
+    float *weights;
+    expert_lists lists;
+    int batch_rows; /* 0: do not sort. Choosing and sorting at once takes DECODE_ROWS at most */
+} route_args;
+kernel_launch route_kernel(const route_args *a, int max_rows);
+
+/* ---- Hyper-connections: hyper.cu ---- */
+
+/* y, plus the products of the chosen experts where those were not added up yet. */
+typedef struct {
+    const float *y, *choices;
+    int n_used;
+} branch_output;
+
+/* Updates the streams if `mix` is set, and multiplies the result by `fn` if that is. */
+typedef struct {
+    launch_header header;
+    const float *streams, *mix;
+    branch_output branch;
+    float *updated;
+    const uint16_t *fn;
+    float *sums; /* [row][chunk][HC_SUM_WIDTH]: fn's rows, then the sum of squares */
+    int width, n_fn_rows, chunk_columns;
+} hc_update_args;
+kernel_launch hc_update_kernel(const hc_update_args *a, int max_rows);
+
+typedef struct {
+    launch_header header;
+    const float *streams, *sums, *scale, *base;
+    device_norm norm;
+    device_rows out;
+    float *mix;
+    int n_chunks, n_rounds, max_rows;
+    float hc_eps;
+} hc_mix_args;
+kernel_launch hc_mix_kernel(const hc_mix_args *a);
+
+/* ---- Cache rows: cache_rows.cu ---- */
+
+typedef struct {
+    launch_header header;
+    const rope_table *tables;
+    int n_tables, table_rows;
+    rotation *out; /* [table][row][pair] */
+} rotations_args;
+kernel_launch rotations_kernel(int max_rows);
+
+typedef struct {
+    launch_header header;
+    const float *in;
+    device_norm norm;
+    const rotation *rotations;
+    ring_cache window;
+    uint16_t *unpacked; /* prefill: also gets each row, after `window.history` earlier ones */
+} kv_store_args;
+kernel_launch kv_store_kernel(int max_rows);
+
+typedef struct {
+    launch_header header;
+    const float *values, *scores, *ape;
+    device_norm norm;
+    const rope_table *rope;
+    bool overlap;
+    bool pools, keeps; /* both at once only in a decode step, which cannot lap the ring */
+    ring_cache pending;
+    paged_cache rows;
+} compress_args;
+kernel_launch compress_kernel(const compress_args *a, int max_rows);
+
+typedef struct {
+    launch_header header;
+    const float *in;
+    const rotation *rotations;
+    device_rows out;
+} index_query_args;
+kernel_launch index_query_kernel(const index_query_args *a, int max_rows);
+
+/* ---- The indexer: indexer.cu ---- */
+
+/* Both kernels work on the rows from `first_row` on, as many as the scores have room for. */
+typedef struct {
+    launch_header header;
+    device_rows queries;
+    const float *head_weights;
+    paged_cache keys;
+    float *scores;
+    int32_t *selection;
+    int top_k, score_stride, first_row, n_rows;
+    int shared_rows; /* neighbouring rows that read the same keys */
+} indexer_args;
+kernel_launch index_score_kernel(const indexer_args *a, const gpu_traits *gpu);
+kernel_launch index_select_kernel(const indexer_args *a);
+
+/* ---- Attention: attention.cu ---- */
+
+/* Prefill reads every cache row many times, so it unpacks them to half floats first. */
+typedef struct {
+    launch_header header;
+    ring_cache window;
+    paged_cache compressed; /* if it has a ratio, this is unpacked and not the window */
+    bool with_own_rows;     /* the step's own window rows are in the ring */
+    uint16_t *out;
+} unpack_args;
+kernel_launch unpack_kernel(const gpu_traits *gpu);
+
+typedef struct {
+    launch_header header;
+    device_rows queries, out;
+    const int32_t *selection;
+    int top_k;
+    const float *sinks;
+    float eps;
+    const rotation *rotations;
+    ring_cache window;
+    paged_cache compressed;
+    const uint16_t *unpacked_window, *unpacked_compressed; /* prefill */
+    uint16_t *split_values; /* decode: [row][head][split][HEAD_WIDTH] */
+    float *split_weights;   /* decode: [row][head][split], as base-2 logarithms */
+} attend_args;
+kernel_launch attend_prefill_kernel(const attend_args *a, int max_rows);
+kernel_launch attend_decode_kernel(const attend_args *a, int max_rows);
+kernel_launch attend_merge_kernel(const attend_args *a, int max_rows);
+
+/* ---- The rest: rows.cu ---- */
+
+typedef struct {
+    launch_header header;
+    const float *in;
+    device_norm norm;
+    device_rows out;
+} norm_args;
+kernel_launch norm_kernel(int max_rows);
+
+/* out[i] = the branch's row picks[i], or its row i. */
+typedef struct {
+    launch_header header;
+    branch_output branch;
+    const int32_t *picks;
+    device_rows out;
+} copy_args;
+kernel_launch copy_kernel(const copy_args *a, int max_rows);
+
+typedef struct {
+    launch_header header;
+    const float *in;
+    int width;
+    int32_t *out;
+} argmax_args;
+kernel_launch argmax_kernel(int max_rows);
+
+/* Reports what the code that the driver loaded was compiled for. */
+typedef struct {
+    gpu_traits *out;
+} traits_args;
+kernel_launch traits_kernel(void);
+
+typedef struct {
+    const void *data;
+    size_t size_bytes;
+    uint32_t *sink;
+} stream_args;
+kernel_launch stream_kernel(const gpu_traits *gpu);
+
+#ifdef TUNING
+int tune(const char *name, int fallback);
+#endif
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,272 @@
+/* Makes the packed rows of the caches, and the indexer's queries, which are rounded alike. Each
+ * thread holds four neighbouring values of a row. */
+#include "device.cuh"
+
+#include <cuda_fp8.h>
+
+constexpr int PAIRS = ROTARY_WIDTH / 2;
+
+DEVICE rotation rotation_at(const rope_table &table, int pair, int position)
+{
+    rotation r;
+    sincosf(position * table.frequency[pair], &r.sin, &r.cos);
+    return r;
+}
+
+DEVICE float4 rotate4(float4 v, rotation first, rotation second)
+{
+    float2 low = rotate({v.x, v.y}, first), high = rotate({v.z, v.w}, second);
+    return {low.x, low.y, high.x, high.y};
+}
+
+/* The exponent byte of the least power of two by which the block's values fit under `top`. It is
+ * that of infinity if one is not finite, so that the fault reaches the logits. */
+template <int LANES>
+DEVICE uint32_t scale_byte(float4 v, float least, float top)
+{
+    uint4 bits = {__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z),
+                  __float_as_uint(v.w)};
+    uint32_t largest = max(max(bits.x << 1, bits.y << 1), max(bits.z << 1, bits.w << 1)) >> 1;
+    largest = max(lanes_max<LANES>(largest), __float_as_uint(least));
+    if (largest >= 255U << 23)
+        return 255;
+    return (largest + (127U << 23) + 0x7fffff - __float_as_uint(top)) >> 23;
+}
+
+DEVICE float inverse_scale(uint32_t byte)
+{
+    return __uint_as_float((254 - byte) << 23);
+}
+
+/* By a block of HEAD_WIDTH / 4 threads; `row` may be NULL. Returns the rounded values. */
+DEVICE float4 pack_fp8(float4 v, uint8_t *row)
+{
+    constexpr int N_CODES = HEAD_WIDTH - ROTARY_WIDTH;
+    int column = 4 * threadIdx.x;
+    uint32_t byte = scale_byte<FP8_BLOCK / 4>(v, 1e-4F, 448);
+    if (column >= N_CODES) {
+        if (row)
+            at<uint2>(row + 2 * column - N_CODES) = {to_halves({v.x, v.y}), to_halves({v.z, v.w})};
+        return v;
+    }
+    __nv_fp8x4_e4m3 codes(inverse_scale(byte) * v);
+    if (row)
+        at<uint32_t>(row + column) = codes.__x;
+    if (row && column % FP8_BLOCK == 0)
+        row[HEAD_WIDTH + ROTARY_WIDTH + column / FP8_BLOCK] = byte;
+    return __uint_as_float(byte << 23) * (float4)codes;
+}
+
+/* By a warp. */
+DEVICE float4 hadamard(float4 v)
+{
+    v = {v.x + v.y, v.x - v.y, v.z + v.w, v.z - v.w};
+    v = {v.x + v.z, v.y + v.w, v.x - v.z, v.y - v.w};
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        float4 other = {
+            __shfl_xor_sync(ALL_LANES, v.x, distance), __shfl_xor_sync(ALL_LANES, v.y, distance),
+            __shfl_xor_sync(ALL_LANES, v.z, distance), __shfl_xor_sync(ALL_LANES, v.w, distance)};
+        v = other + (lane_id() & distance ? -1.0F : 1.0F) * v;
+    }
+    return 0.08838834764831845F * v; /* 1 / sqrt(INDEX_WIDTH) */
+}
+
+/* Rounds `x` in place and returns its code. */
+DEVICE uint32_t round_e2m1(float &x)
+{
+    float size = fabsf(x);
+    int octave = (size >= 2) + (size >= 4);
+    float steps = rintf(size * (2.0F / (1 << octave)));
+    x = copysignf(steps * (0.5F * (1 << octave)), x);
+    return (2 * octave + (int)steps) & 7 | __float_as_uint(x) >> 31 << 3;
+}
+
+/* By a warp; `row` may be NULL. Returns the rounded values. */
+DEVICE float4 pack_fp4(float4 v, uint8_t *row)
+{
+    uint32_t byte = scale_byte<FP4_BLOCK / 4>(v, 6 * 0x1p-126F, 6);
+    v = inverse_scale(byte) * v;
+    uint32_t codes = round_e2m1(v.x) | round_e2m1(v.y) << 4 | round_e2m1(v.z) << 8 |
+                     round_e2m1(v.w) << 12;
+    if (row)
+        at<uint16_t>(row, lane_id()) = codes;
+    if (row && lane_id() % 8 == 0)
+        row[INDEX_WIDTH / 2 + lane_id() / 8] = byte;
+    return __uint_as_float(byte << 23) * v;
+}
+
+DEVICE float4 normalise(float4 v, float4 weight, float eps)
+{
+    return rsqrtf(block_sum(sum_of_squares(v)) / (4 * blockDim.x) + eps) * v * weight;
+}
+
+/* The first of this thread's two rotary pairs, or a negative number. */
+DEVICE int rotary_pair(int thread, int width)
+{
+    return 2 * thread - (width - ROTARY_WIDTH) / 2;
+}
+
+static __global__ void rotations(KERNEL_ARGS(rotations_args) a)
+{
+    Turn turn(a.header);
+    turn.begin();
+    int row = blockIdx.x;
+    if (row < *a.header.count && warp_id() < a.n_tables)
+        a.out[(warp_id() * a.table_rows + row) * PAIRS + lane_id()] =
+            rotation_at(a.tables[warp_id()], lane_id(), a.header.rows[row].position);
+}
+
+static __global__ void kv_store(KERNEL_ARGS(kv_store_args) a)
+{
+    Turn turn(a.header);
+    int index = blockIdx.x;
+    bool wanted = index < *a.header.count;
+    device_row row = a.header.rows[index];
+    float4 weight = load4(a.norm.weight + 4 * threadIdx.x);
+    turn.begin();
+    if (!wanted)
+        return;
+    int pair = rotary_pair(threadIdx.x, HEAD_WIDTH);
+    const rotation *turns = a.rotations + index * PAIRS + max(pair, 0);
+    rotation first = turns[0], second = turns[1];
+    float4 v = normalise(load4(a.in + index * HEAD_WIDTH + 4 * threadIdx.x), weight, a.norm.eps);
+    if (pair >= 0)
+        v = rotate4(v, first, second);
+    bool stays = row.n_after < a.window.capacity;
+    v = pack_fp8(v, stays ? ring_row(row, a.window, row.position) : nullptr);
+    if (a.unpacked)
+        at<uint2>(a.unpacked + (a.window.history + index) * HEAD_WIDTH, threadIdx.x) = {
+            to_halves({v.x, v.y}), to_halves({v.z, v.w})};
+}
+
+struct PoolEntry {
+    float4 value, score;
+};
+
+/* The entry `distance` positions before a row's own: from this step, or from the ring. */
+DEVICE PoolEntry pool_entry(const compress_args &a, const device_row &row, int distance, int column)
+{
+    int width = a.pending.row.width / 2;
+    int position = row.position - distance;
+    if (distance > row.n_before) {
+        const float *stored = &at<float>(ring_row(row, a.pending, position), column);
+        return {load4(stored), load4(stored + width)};
+    }
+    size_t index = (size_t)(blockIdx.x - distance) * width + column;
+    return {load4(a.values + index),
+            load4(a.scores + index) + load4(a.ape + (position & (a.rows.ratio - 1)) * width + column)};
+}
+
+/* One channel's online softmax. */
+struct Pool {
+    float peak = -INFINITY, total = 0, sum = 0;
+
+    DEVICE void add(float value, float score)
+    {
+        float next_peak = fmaxf(peak, score);
+        float kept = __expf(peak - next_peak), weight = __expf(score - next_peak);
+        peak = next_peak;
+        total = total * kept + weight;
+        sum = sum * kept + weight * value;
+    }
+};
+
+DEVICE float4 pool_group(const compress_args &a, const device_row &row)
+{
+    constexpr int IN_FLIGHT = 8;
+    int ratio = a.rows.ratio;
+    int n_entries = min(a.overlap ? 2 * ratio : ratio, row.position + 1);
+    Pool x, y, z, w;
+    for (int first = 0; first < n_entries; first += IN_FLIGHT) {
+        PoolEntry entries[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+            int distance = min(first + i, n_entries - 1);
+            int half = a.overlap && distance < ratio;
+            entries[i] = pool_entry(a, row, distance, half * a.rows.row.width + 4 * threadIdx.x);
+        }
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            if (first + i < n_entries) {
+                x.add(entries[i].value.x, entries[i].score.x);
+                y.add(entries[i].value.y, entries[i].score.y);
+                z.add(entries[i].value.z, entries[i].score.z);
+                w.add(entries[i].value.w, entries[i].score.w);
+            }
+    }
+    return {x.sum / x.total, y.sum / y.total, z.sum / z.total, w.sum / w.total};
+}
+
+static __global__ void compress(KERNEL_ARGS(compress_args) a)
+{
+    Turn turn(a.header);
+    bool wanted = blockIdx.x < *a.header.count;
+    device_row row = a.header.rows[blockIdx.x];
+    float4 weight = load4(a.norm.weight + 4 * threadIdx.x);
+    turn.begin();
+    if (!wanted)
+        return;
+    if (a.keeps && blockIdx.y == gridDim.y - 1) {
+        if (row.n_after >= a.pending.capacity)
+            return;
+        int width = a.pending.row.width / 2;
+        float *stored = &at<float>(ring_row(row, a.pending, row.position));
+        for (int column = 4 * threadIdx.x; column < width; column += 4 * blockDim.x) {
+            PoolEntry entry = pool_entry(a, row, 0, column);
+            at<float4>(stored + column) = entry.value;
+            at<float4>(stored + width + column) = entry.score;
+        }
+        return;
+    }
+    if ((row.position + 1) & (a.rows.ratio - 1))
+        return;
+    uint8_t *packed = paged_row(row, a.rows, visible_rows(a.rows, row.position) - 1);
+    float4 v = normalise(pool_group(a, row), weight, a.norm.eps);
+    int pair = rotary_pair(threadIdx.x, a.rows.row.width);
+    int start = row.position + 1 - a.rows.ratio;
+    if (pair >= 0)
+        v = rotate4(v, rotation_at(*a.rope, pair, start), rotation_at(*a.rope, pair + 1, start));
+    __syncwarp();
+    if (a.rows.row.format == ROW_FP4)
+        pack_fp4(hadamard(v), packed);
+    else
+        pack_fp8(v, packed);
+}
+
+/* A warp for each head. */
+static __global__ void index_query(KERNEL_ARGS(index_query_args) a)
+{
+    Turn turn(a.header);
+    size_t row = blockIdx.x;
+    int column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+    bool wanted = row < *a.header.count && column < a.out.width;
+    turn.begin();
+    if (!wanted)
+        return;
+    float4 v = load4(a.in + row * a.out.width + column);
+    int pair = rotary_pair(lane_id(), INDEX_WIDTH);
+    if (pair >= 0)
+        v = rotate4(v, a.rotations[row * PAIRS + pair], a.rotations[row * PAIRS + pair + 1]);
+    store4(a.out, row, column, pack_fp4(hadamard(v), nullptr));
+}
+
+kernel_launch rotations_kernel(int max_rows)
+{
+    return launch_of(rotations, max_rows, PLAN_MAX_ROPES * PAIRS);
+}
+
+kernel_launch kv_store_kernel(int max_rows)
+{
+    return launch_of(kv_store, max_rows, HEAD_WIDTH / 4);
+}
+
+kernel_launch compress_kernel(const compress_args *a, int max_rows)
+{
+    return launch_of(compress, dim3(max_rows, a->pools + a->keeps), a->rows.row.width / 4);
+}
+
+kernel_launch index_query_kernel(const index_query_args *a, int max_rows)
+{
+    return launch_of(index_query, dim3(max_rows, DIV_UP(a->out.width, 4 * 256)), 256);
+}

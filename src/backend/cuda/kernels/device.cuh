@@ -1,0 +1,349 @@
+/* Primitives that every kernel uses. */
+#pragma once
+
+#include "backend/cuda/kernels.h"
+
+#include <cuda_fp16.h>
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL_ARGS(type) const __grid_constant__ type
+
+constexpr unsigned ALL_LANES = 0xffffffffU;
+
+/* A decode step is a chain of short kernels, so each starts before the one ahead of it ends.
+ *
+ * Kernels come in groups whose members do not depend on each other. The first of a group `joins`:
+ * it may fetch weights early, but begin() waits until all earlier kernels have ended. Only then
+ * does it let the next kernel start, so the rest of the group need not wait, and runs beside it.
+ * Those wait at their end instead: waiting for the last kernel is then waiting for all. */
+class Turn
+{
+  public:
+    DEVICE explicit Turn(const launch_header &header) : header(header)
+    {
+#ifdef TUNING
+        stamp(0, false);
+#endif
+    }
+
+    DEVICE void begin() const
+    {
+#if __CUDA_ARCH__ >= 900
+        if (header.joins)
+            asm volatile("griddepcontrol.wait;" ::: "memory");
+        asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+        if (!header.joins) /* drops stale lines from L1 */
+            asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
+#ifdef TUNING
+        stamp(1, false);
+#endif
+    }
+
+    DEVICE ~Turn()
+    {
+#ifdef TUNING
+        stamp(2, true);
+#endif
+#if __CUDA_ARCH__ >= 900
+        if (!header.joins && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0)
+            asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+    }
+
+  private:
+#ifdef TUNING
+    DEVICE void stamp(int i, bool latest) const
+    {
+        if (header.trace && threadIdx.x == 0) {
+            unsigned long long now;
+            asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+            atomicMax(header.trace + i, latest ? now : ~now);
+        }
+    }
+#endif
+    const launch_header &header;
+};
+
+template <typename Kernel>
+static kernel_launch launch_of(Kernel *kernel, dim3 grid, int n_threads, int shared_bytes = 0)
+{
+    return {(const void *)kernel, {(int)grid.x, (int)grid.y, (int)grid.z}, n_threads, shared_bytes};
+}
+
+DEVICE int lane_id()
+{
+    return threadIdx.x & 31;
+}
+
+DEVICE int warp_id()
+{
+    return threadIdx.x >> 5;
+}
+
+/* ---- Reductions, each in a fixed order ---- */
+
+template <int LANES = 32>
+DEVICE float lanes_sum(float x)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance; distance /= 2)
+        x += __shfl_xor_sync(ALL_LANES, x, distance);
+    return x;
+}
+
+template <int LANES = 32, typename T>
+DEVICE T lanes_max(T x)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance; distance /= 2)
+        x = max(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    return x;
+}
+
+/* Once in a kernel. */
+DEVICE float block_sum(float x)
+{
+    __shared__ float sums[32];
+    x = lanes_sum(x);
+    if (lane_id() == 0)
+        sums[warp_id()] = x;
+    __syncthreads();
+    return lanes_sum(lane_id() < blockDim.x / 32 ? sums[lane_id()] : 0.0F);
+}
+
+/* The sum over the threads before this one. A barrier must come between two calls. */
+DEVICE int block_prefix(int x)
+{
+    __shared__ int sums[32];
+    int through = x;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        int below = __shfl_up_sync(ALL_LANES, through, distance);
+        through += lane_id() >= distance ? below : 0;
+    }
+    if (lane_id() == 31)
+        sums[warp_id()] = through;
+    __syncthreads();
+    return through - x + __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? sums[lane_id()] : 0);
+}
+
+/* Unsigned, in the order of the floats, with -0 equal to 0. */
+DEVICE uint32_t sort_key(float x)
+{
+    uint32_t bits = __float_as_uint(x + 0.0F);
+    return bits ^ (bits >> 31 ? 0xffffffffU : 0x80000000U);
+}
+
+/* ---- Arithmetic ---- */
+
+DEVICE float4 operator+(float4 a, float4 b)
+{
+    return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+DEVICE float4 operator*(float4 a, float4 b)
+{
+    return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
+
+DEVICE float4 operator*(float a, float4 b)
+{
+    return {a * b.x, a * b.y, a * b.z, a * b.w};
+}
+
+DEVICE float sum_of_squares(float4 v)
+{
+    return v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+}
+
+DEVICE float sigmoid(float x)
+{
+    return __fdividef(1.0F, 1.0F + __expf(-x));
+}
+
+/* Comparisons, because fminf() would hide a NaN. */
+DEVICE float swiglu(float gate, float up, float limit)
+{
+    gate = gate > limit ? limit : gate;
+    up = fabsf(up) > limit ? copysignf(limit, up) : up;
+    return gate * sigmoid(gate) * up;
+}
+
+DEVICE float2 rotate(float2 v, rotation r)
+{
+    return {v.x * r.cos - v.y * r.sin, v.x * r.sin + v.y * r.cos};
+}
+
+DEVICE float2 rotate_back(float2 v, rotation r)
+{
+    return rotate(v, {r.cos, -r.sin});
+}
+
+DEVICE half2 as_half2(uint32_t bits)
+{
+    return *reinterpret_cast<half2 *>(&bits);
+}
+
+DEVICE uint32_t as_bits(half2 pair)
+{
+    return *reinterpret_cast<uint32_t *>(&pair);
+}
+
+DEVICE uint32_t to_halves(float2 v)
+{
+    return as_bits(__float22half2_rn(v));
+}
+
+DEVICE float2 to_floats(uint32_t halves)
+{
+    return __half22float2(as_half2(halves));
+}
+
+DEVICE uint32_t word_of(const uint4 &v, int i)
+{
+    return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
+}
+
+/* sums[16 x 8] += a[16 x 16] b[16 x 8]. Lane 4g + t holds rows g and g + 8 of a and of the sums,
+ * column g of b, and columns 2t and 2t + 1 of the sums. */
+DEVICE void mma(float *sums, const uint32_t *a, uint32_t b0, uint32_t b1)
+{
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/* ---- Memory ---- */
+
+template <typename T>
+DEVICE T &at(const void *address, size_t index = 0)
+{
+    return const_cast<T *>(static_cast<const T *>(address))[index];
+}
+
+DEVICE float4 load4(const float *address)
+{
+    return at<float4>(address);
+}
+
+DEVICE void store1(const device_rows &to, size_t row, int column, float v)
+{
+    size_t index = row * to.width + column_place(to.format, column);
+    if (to.format == ROWS_F32)
+        at<float>(to.data, index) = v;
+    else
+        at<half>(to.data, index) = __float2half(v);
+}
+
+DEVICE void store2(const device_rows &to, size_t row, int column, float2 v)
+{
+    size_t index = (row * to.width + column_place(to.format, column)) / 2;
+    if (to.format == ROWS_F32)
+        at<float2>(to.data, index) = v;
+    else
+        at<uint32_t>(to.data, index) = to_halves(v);
+}
+
+DEVICE void store4(const device_rows &to, size_t row, int column, float4 v)
+{
+    if (to.format == ROWS_F32) {
+        at<float4>(to.data, (row * to.width + column) / 4) = v;
+    } else {
+        store2(to, row, column, {v.x, v.y});
+        store2(to, row, column + 2, {v.z, v.w});
+    }
+}
+
+DEVICE float4 load_branch(const branch_output &b, size_t row, int width, int column)
+{
+    float4 sum = b.y ? load4(b.y + row * width + column) : float4{};
+    const float *choices = b.choices + row * b.n_used * width + column;
+    for (int first = 0; first < b.n_used; first += 6) { /* six loads in flight */
+        float4 terms[6];
+#pragma unroll
+        for (int k = 0; k < 6; k++)
+            terms[k] = first + k < b.n_used ? load4(choices + (first + k) * width) : float4{};
+#pragma unroll
+        for (int k = 0; k < 6; k++)
+            sum = sum + terms[k];
+    }
+    return sum;
+}
+
+DEVICE uint8_t *ring_row(const device_row &row, const ring_cache &ring, int position)
+{
+    return row.rings + ring.offset + (unsigned)position % ring.capacity * ring.row.size_bytes;
+}
+
+/* Ratios divide PAGE_TOKENS, so they are powers of two. */
+DEVICE int visible_rows(const paged_cache &cache, int position)
+{
+    return cache.ratio ? (position + 1) >> (__ffs(cache.ratio) - 1) : 0;
+}
+
+DEVICE uint8_t *paged_row(const device_row &row, const paged_cache &cache, int index)
+{
+    unsigned position = index * cache.ratio;
+    int in_page = position % PAGE_TOKENS >> (__ffs(cache.ratio) - 1);
+    return row.pages[position / PAGE_TOKENS] + cache.offset + in_page * cache.row.size_bytes;
+}
+
+DEVICE uint32_t shared_address(const void *pointer)
+{
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+DEVICE void copy16_async(uint32_t to_shared, const void *from)
+{
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to_shared), "l"(from));
+}
+
+DEVICE void copy4_async(void *to_shared, const void *from)
+{
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to_shared)), "l"(from)
+                 : "memory");
+}
+
+DEVICE void copies_commit()
+{
+    asm volatile("cp.async.commit_group;");
+}
+
+template <int STILL_PENDING>
+DEVICE void copies_wait()
+{
+    asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+}
+
+/* Four 8 x 8 matrices of halves; lane l gives the address of row l % 8 of matrix l / 8. */
+DEVICE uint4 load_matrices(uint32_t address)
+{
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(address));
+    return m;
+}
+
+DEVICE uint4 load_matrices_transposed(uint32_t address)
+{
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(address));
+    return m;
+}
+
+/* Called by a whole warp, with a range that is aligned to 16 bytes. */
+DEVICE void prefetch_to_l2(const uint8_t *from, int size_bytes)
+{
+#if __CUDA_ARCH__ >= 900
+    if (lane_id() == 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size_bytes));
+#else
+    for (int offset = 128 * lane_id(); offset < size_bytes; offset += 128 * 32)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(from + offset));
+#endif
+}

@@ -1,0 +1,264 @@
+/* Hyper-connections. One kernel updates the streams and, while they are in registers, multiplies
+ * them by the next `fn`; a second adds up those sums, mixes the streams and runs Sinkhorn. */
+#include "device.cuh"
+
+constexpr int UPDATE_WARPS = 8;
+constexpr int UPDATE_ROWS = 16;
+constexpr int FN_ROWS = HC_STREAMS + HC_MIX_WIDTH;
+
+DEVICE uint32_t to_tf32(float x)
+{
+    uint32_t bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    return bits;
+}
+
+/* TF32 and not half floats, because the streams are not normalised and may be large. */
+DEVICE void mma_tf32(float *sums, float2 upper, float2 lower, uint32_t weight_halves)
+{
+    float2 w = to_floats(weight_halves);
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(to_tf32(upper.x)), "r"(to_tf32(lower.x)), "r"(to_tf32(upper.y)),
+          "r"(to_tf32(lower.y)), "r"(__float_as_uint(w.x)), "r"(__float_as_uint(w.y)));
+}
+
+DEVICE void update_streams(const hc_update_args &a, size_t row, int column, float4 x[HC_STREAMS])
+{
+    size_t index = row * HC_STREAMS * a.width + column;
+#pragma unroll
+    for (int i = 0; i < HC_STREAMS; i++)
+        x[i] = load4(a.streams + index + i * a.width);
+    if (!a.mix)
+        return;
+    const float *mix = a.mix + row * HC_MIX_WIDTH;
+    float4 factors[1 + HC_STREAMS];
+#pragma unroll
+    for (int i = 0; i <= HC_STREAMS; i++)
+        factors[i] = load4(mix + 4 * i);
+    float4 y = load_branch(a.branch, row, a.width, column);
+    float4 next[] = {factors[0].x * y, factors[0].y * y, factors[0].z * y, factors[0].w * y};
+#pragma unroll
+    for (int i = 0; i < HC_STREAMS; i++) {
+        next[0] = next[0] + factors[1 + i].x * x[i];
+        next[1] = next[1] + factors[1 + i].y * x[i];
+        next[2] = next[2] + factors[1 + i].z * x[i];
+        next[3] = next[3] + factors[1 + i].w * x[i];
+    }
+#pragma unroll
+    for (int j = 0; j < HC_STREAMS; j++)
+        at<float4>(a.updated + index + j * a.width) = x[j] = next[j];
+}
+
+/* A block takes 16 rows and a chunk of columns; lane 4g + t takes rows g and g + 8. */
+static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2) hc_update(KERNEL_ARGS(hc_update_args) a)
+{
+    __shared__ float warp_sums[UPDATE_WARPS][UPDATE_ROWS][FN_ROWS + 1];
+    Turn turn(a.header);
+    int g = lane_id() / 4, t = lane_id() % 4;
+    int first_row = blockIdx.y * UPDATE_ROWS;
+    int n_rows = min(*a.header.count - first_row, UPDATE_ROWS);
+    int column = blockIdx.x * a.chunk_columns + 16 * warp_id() + 4 * t;
+    int end = min(a.width, (blockIdx.x + 1) * a.chunk_columns);
+    uint2 weights[HC_STREAMS][FN_ROWS / 8];
+    auto load_weights = [&] {
+#pragma unroll
+        for (int i = 0; i < HC_STREAMS * FN_ROWS / 8; i++) {
+            int fn_row = min(i / HC_STREAMS * 8 + g, a.n_fn_rows - 1);
+            weights[i % HC_STREAMS][i / HC_STREAMS] =
+                at<uint2>(a.fn + (fn_row * HC_STREAMS + i % HC_STREAMS) * a.width + column);
+        }
+    };
+    if (a.fn && n_rows > 0)
+        load_weights();
+    turn.begin();
+    if (n_rows <= 0)
+        return;
+
+    float sums[FN_ROWS / 8][4] = {}, squares[2] = {};
+    for (;;) {
+        float4 x[2][HC_STREAMS] = {};
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            if (g + 8 * half < n_rows)
+                update_streams(a, first_row + g + 8 * half, column, x[half]);
+#pragma unroll
+        for (int i = 0; i < HC_STREAMS && a.fn; i++) {
+            float4 upper = x[0][i], lower = x[1][i];
+            squares[0] += sum_of_squares(upper);
+            squares[1] += sum_of_squares(lower);
+#pragma unroll
+            for (int n = 0; n < FN_ROWS / 8; n++) {
+                mma_tf32(sums[n], {upper.x, upper.y}, {lower.x, lower.y}, weights[i][n].x);
+                mma_tf32(sums[n], {upper.z, upper.w}, {lower.z, lower.w}, weights[i][n].y);
+            }
+        }
+        column += 16 * UPDATE_WARPS;
+        if (column >= end)
+            break;
+        if (a.fn)
+            load_weights();
+    }
+    if (!a.fn)
+        return;
+
+#pragma unroll
+    for (int i = 0; i < FN_ROWS / 2; i++)
+        warp_sums[warp_id()][g + i / 2 % 2 * 8][i / 4 * 8 + 2 * t + i % 2] = sums[i / 4][i % 4];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        float sum = lanes_sum<4>(squares[half]);
+        if (t == 0)
+            warp_sums[warp_id()][g + 8 * half][FN_ROWS] = sum;
+    }
+    __syncthreads();
+    for (int row = warp_id(); row < n_rows && lane_id() <= FN_ROWS; row += UPDATE_WARPS) {
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < UPDATE_WARPS; i++)
+            sum += warp_sums[i][row][lane_id()];
+        a.sums[((size_t)(first_row + row) * gridDim.x + blockIdx.x) * HC_SUM_WIDTH + lane_id()] = sum;
+    }
+}
+
+constexpr int MIX_THREADS = 512;
+constexpr int SINKHORN_ROWS = 4; /* in a block: a warp for each of its schedulers */
+
+DEVICE float reciprocal(float x)
+{
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* The rounds are one long dependent chain, which is shortest with all 16 values in each lane. */
+DEVICE void sinkhorn(const hc_mix_args &a, int row, const Turn &turn)
+{
+    int index = min(lane_id(), FN_ROWS - 1);
+    float scale = a.scale[index < 2 * HC_STREAMS ? 1 : 2], base = a.base[index];
+    bool wanted = row < *a.header.count && warp_id() < SINKHORN_ROWS;
+    turn.begin();
+    if (!wanted)
+        return;
+    const float *sums = a.sums + (size_t)row * a.n_chunks * HC_SUM_WIDTH + min(lane_id(), FN_ROWS);
+    float sum = 0;
+    for (int first = 0; first < a.n_chunks; first += 32) {
+        float terms[32];
+#pragma unroll
+        for (int i = 0; i < 32; i++)
+            terms[i] = first + i < a.n_chunks ? sums[(first + i) * HC_SUM_WIDTH] : 0;
+#pragma unroll
+        for (int i = 0; i < 32; i++)
+            sum += terms[i];
+    }
+    float squares = __shfl_sync(ALL_LANES, sum, FN_ROWS);
+    float m = sum * rsqrtf(squares / (HC_STREAMS * a.out.width) + a.norm.eps) * scale + base;
+    float *mix = a.mix + (size_t)row * HC_MIX_WIDTH;
+    if (lane_id() / HC_STREAMS == 1)
+        mix[lane_id() - HC_STREAMS] = 2 * sigmoid(m);
+
+    float power = __expf(m - lanes_max<HC_STREAMS>(m));
+    float start = power * reciprocal(lanes_sum<HC_STREAMS>(power)) + a.hc_eps;
+    float c[HC_STREAMS][HC_STREAMS];
+#pragma unroll
+    for (int i = 0; i < HC_STREAMS * HC_STREAMS; i++)
+        c[i / 4][i % 4] = __shfl_sync(ALL_LANES, start, 2 * HC_STREAMS + i);
+    /* The matrix is row_factors[i] c[i][j] column_factors[j]. */
+    float row_factors[] = {1, 1, 1, 1}, column_factors[] = {1, 1, 1, 1};
+    for (int round = 1;; round++) {
+#pragma unroll
+        for (int j = 0; j < HC_STREAMS; j++) {
+            float total = c[0][j] * row_factors[0] + c[1][j] * row_factors[1] +
+                          c[2][j] * row_factors[2] + c[3][j] * row_factors[3];
+            column_factors[j] *= reciprocal(column_factors[j] * total + a.hc_eps);
+        }
+        if (round >= a.n_rounds)
+            break;
+#pragma unroll
+        for (int i = 0; i < HC_STREAMS; i++) {
+            float total = c[i][0] * column_factors[0] + c[i][1] * column_factors[1] +
+                          c[i][2] * column_factors[2] + c[i][3] * column_factors[3];
+            row_factors[i] *= reciprocal(row_factors[i] * total + a.hc_eps);
+        }
+    }
+    if (lane_id() == 0) {
+#pragma unroll
+        for (int i = 0; i < HC_STREAMS; i++)
+            at<float4>(mix, 1 + i) = row_factors[i] * float4{c[i][0], c[i][1], c[i][2], c[i][3]} *
+                                     at<float4>(column_factors);
+    }
+}
+
+/* Every warp adds the sums up for itself, which saves a barrier. */
+DEVICE float4 stream_weights(const hc_mix_args &a, int row, float scale, float4 base)
+{
+    float4 m = {};
+    float squares = 0;
+    for (int chunk = lane_id(); chunk < a.n_chunks; chunk += 32) {
+        const float *sums = a.sums + ((size_t)row * a.n_chunks + chunk) * HC_SUM_WIDTH;
+        m = m + load4(sums);
+        squares += sums[FN_ROWS];
+    }
+    scale *= rsqrtf(lanes_sum(squares) / (HC_STREAMS * a.out.width) + a.norm.eps);
+    m = scale * float4{lanes_sum(m.x), lanes_sum(m.y), lanes_sum(m.z), lanes_sum(m.w)} + base;
+    return {sigmoid(m.x) + a.hc_eps, sigmoid(m.y) + a.hc_eps, sigmoid(m.z) + a.hc_eps,
+            sigmoid(m.w) + a.hc_eps};
+}
+
+/* A block for each row, then those that run Sinkhorn. */
+template <int SWEEPS>
+static __global__ void __launch_bounds__(MIX_THREADS, SWEEPS > 2 ? 1 : 2) hc_mix(KERNEL_ARGS(hc_mix_args) a)
+{
+    Turn turn(a.header);
+    int row = blockIdx.x;
+    if (row >= a.max_rows) {
+        sinkhorn(a, (row - a.max_rows) * SINKHORN_ROWS + warp_id(), turn);
+        return;
+    }
+    int width = a.out.width;
+    int columns[SWEEPS];
+    float4 norm_weights[SWEEPS];
+#pragma unroll
+    for (int i = 0; i < SWEEPS; i++) {
+        columns[i] = 4 * (threadIdx.x + i * MIX_THREADS);
+        norm_weights[i] = load4(a.norm.weight + min(columns[i], width - 4));
+    }
+    float scale = a.scale[0];
+    float4 base = load4(a.base);
+    bool wanted = row < *a.header.count;
+    turn.begin();
+    if (!wanted)
+        return;
+
+    float4 x[SWEEPS][HC_STREAMS];
+#pragma unroll
+    for (int i = 0; i < SWEEPS * HC_STREAMS; i++)
+        x[i / 4][i % 4] = columns[i / 4] < width
+                              ? load4(a.streams + ((size_t)row * 4 + i % 4) * width + columns[i / 4])
+                              : float4{};
+    float4 pre = stream_weights(a, row, scale, base);
+    float squares = 0;
+#pragma unroll
+    for (auto &v : x) {
+        v[0] = pre.x * v[0] + pre.y * v[1] + pre.z * v[2] + pre.w * v[3];
+        squares += sum_of_squares(v[0]);
+    }
+    float factor = rsqrtf(block_sum(squares) / width + a.norm.eps);
+#pragma unroll
+    for (int i = 0; i < SWEEPS; i++)
+        if (columns[i] < width)
+            store4(a.out, row, columns[i], factor * x[i][0] * norm_weights[i]);
+}
+
+kernel_launch hc_update_kernel(const hc_update_args *a, int max_rows)
+{
+    dim3 grid(DIV_UP(a->width, a->chunk_columns), DIV_UP(max_rows, UPDATE_ROWS));
+    return launch_of(hc_update, grid, 32 * UPDATE_WARPS);
+}
+
+kernel_launch hc_mix_kernel(const hc_mix_args *a)
+{
+    static_assert(4 * 4 * MIX_THREADS == MAX_ROW_WIDTH, "");
+    int n_blocks = a->max_rows + (a->mix ? DIV_UP(a->max_rows, SINKHORN_ROWS) : 0);
+    return launch_of(a->out.width > MAX_ROW_WIDTH / 2 ? hc_mix<4> : hc_mix<2>, n_blocks, MIX_THREADS);
+}

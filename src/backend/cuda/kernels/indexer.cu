@@ -1,0 +1,222 @@
+/* Scores the indexer's keys and selects the best. */
+#include "panels.cuh"
+
+constexpr int SCORE_THREADS = 256;
+constexpr int BLOCK_KEYS = SCORE_THREADS; /* two strips for each warp */
+constexpr int STAGES = 3;
+static_assert(MAX_INDEX_HEADS == PANEL_ROWS && INDEX_WIDTH == SLAB_COLUMNS, "a query is a panel");
+
+/* Keys take the place of weights: 16 of them are a strip of one slab. */
+DEVICE void load_keys(const indexer_args &a, const device_row &row, int first_key, int n_keys,
+                      Fragments keys[4][2])
+{
+    uint4 codes[4];
+    uint32_t scales[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const uint8_t *key = paged_row(row, a.keys, min(first_key + 8 * i, n_keys - 1));
+        codes[i] = at<uint4>(key, lane_id() % 4);
+        scales[i] = key[INDEX_WIDTH / 2 + lane_id() % 4];
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++) {
+            uint32_t pairs[4];
+            decode_e2m1(word_of(codes[i], quarter), power_of_two(scales[i]), pairs);
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                keys[quarter][i / 2].steps[j / 2][j % 2 * 2 + i % 2] = pairs[j];
+        }
+}
+
+/* Sums over the heads. Lane 4g + t returns the score of the warp's key 8t + g. */
+DEVICE float weigh_heads(const PanelSums sums[2], const float *head_weights)
+{
+    float scores[4] = {};
+#pragma unroll
+    for (int n = 0; n < PANEL_ROWS / 8; n++) {
+        float2 weights = at<float2>(head_weights, 4 * n + lane_id() % 4);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const float *pair = sums[i / 2].values + 4 * n + 2 * (i % 2);
+            scores[i] = fmaf(weights.x, fmaxf(pair[0], 0), scores[i]);
+            scores[i] = fmaf(weights.y, fmaxf(pair[1], 0), scores[i]);
+        }
+    }
+    bool odd = lane_id() & 1, upper = lane_id() & 2;
+    float low = (odd ? scores[1] : scores[0]) + __shfl_xor_sync(ALL_LANES, odd ? scores[0] : scores[1], 1);
+    float high = (odd ? scores[3] : scores[2]) + __shfl_xor_sync(ALL_LANES, odd ? scores[2] : scores[3], 1);
+    return (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, 2);
+}
+
+/* A block holds 256 keys in registers while a run of rows passes through shared memory. */
+DEVICE void score_keys(const indexer_args &a, int first_row, int n_rows, int first_key, int n_keys,
+                       uint32_t panels)
+{
+    __shared__ alignas(8) float head_weights[STAGES][MAX_INDEX_HEADS];
+    int n_heads = a.queries.width / INDEX_WIDTH;
+    auto fetch = [&](int i, int stage) {
+        size_t row = first_row + i;
+        if (i < n_rows) {
+#pragma unroll
+            for (int j = 0; j < 4; j++) {
+                int head = threadIdx.x / 16 + 16 * j, piece = threadIdx.x % 16;
+                copy16_async(panels + stage * PANEL_BYTES + panel_offset(head, piece),
+                             &at<half>(a.queries.data, row * a.queries.width + 8 * piece +
+                                                           min(head, n_heads - 1) * INDEX_WIDTH));
+            }
+            if (threadIdx.x < n_heads)
+                copy4_async(&head_weights[stage][threadIdx.x],
+                            a.head_weights + row * n_heads + threadIdx.x);
+            else if (threadIdx.x < MAX_INDEX_HEADS)
+                head_weights[stage][threadIdx.x] = 0;
+        }
+        copies_commit();
+    };
+    __syncthreads();
+    fetch(0, 0);
+    fetch(1, 1);
+    first_key += 32 * warp_id() + lane_id() / 4;
+    Fragments keys[4][2];
+    load_keys(a, a.header.rows[first_row], first_key, n_keys, keys);
+    int key = first_key + 8 * (lane_id() % 4);
+    for (int i = 0, stage = 0; i < n_rows; i++, stage = stage == STAGES - 1 ? 0 : stage + 1) {
+        copies_wait<1>();
+        panels_publish();
+        __syncthreads();
+        PanelSums sums[2] = {};
+        products_settle(sums[0]);
+        products_settle(sums[1]);
+        products_begin();
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++)
+            panel_multiply(sums[0], sums[1], keys[quarter], panels + stage * PANEL_BYTES, quarter);
+        products_commit();
+        fetch(i + 2, stage == 0 ? STAGES - 1 : stage - 1);
+        products_wait<0>();
+        products_settle(sums[0]);
+        products_settle(sums[1]);
+        float score = weigh_heads(sums, head_weights[stage]);
+        if (key < n_keys)
+            a.scores[(size_t)(first_row - a.first_row + i) * a.score_stride + key] = score;
+    }
+}
+
+/* The number of keys is not known when the graph is built, so blocks stride over the work. */
+static __global__ void __launch_bounds__(SCORE_THREADS, 1) index_score(KERNEL_ARGS(indexer_args) a)
+{
+    extern __shared__ uint4 unaligned[];
+    Turn turn(a.header);
+    int first_row = a.first_row + blockIdx.y * a.shared_rows;
+    int n_rows = min(min(*a.header.count, a.first_row + a.n_rows) - first_row, a.shared_rows);
+    int n_keys = n_rows > 0 ? visible_rows(a.keys, a.header.rows[first_row + n_rows - 1].position) : 0;
+    if (n_keys <= a.top_k)
+        n_keys = 0;
+    if (blockIdx.x * BLOCK_KEYS >= n_keys && (blockIdx.x | blockIdx.y))
+        return;
+    turn.begin();
+    for (int key = blockIdx.x * BLOCK_KEYS; key < n_keys; key += gridDim.x * BLOCK_KEYS)
+        score_keys(a, first_row, n_rows, key, n_keys, shared_address(align_panels(unaligned)));
+}
+
+constexpr int SELECT_THREADS = 1024;
+constexpr int DIGIT_BITS = 11;
+constexpr int BINS = 1 << DIGIT_BITS;
+static_assert(BINS == 2 * SELECT_THREADS, "a thread for two bins");
+
+struct Threshold {
+    uint32_t key;
+    int n_equal; /* how many scores with exactly this key are taken */
+};
+
+/* Calls visit(index, key) for this thread's run of the scores, in order. */
+template <typename Visit>
+DEVICE void for_keys(const float *scores, int first, int end, int stride, Visit visit)
+{
+#pragma unroll 4
+    for (int i = first; i < end; i += stride) {
+        float4 v = load4(scores + i);
+        float four[] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            if (i + j < end)
+                visit(i + j, sort_key(four[j]));
+    }
+}
+
+/* Radix select: each pass fixes the next digit of the k-th largest key. */
+DEVICE Threshold find_threshold(const float *scores, int n, int k)
+{
+    __shared__ int counts[BINS];
+    __shared__ Threshold found;
+    Threshold so_far = {0, k};
+    int bin = BINS - 1 - 2 * threadIdx.x;
+#pragma unroll
+    for (int pass = 0; pass < 3; pass++) {
+        int shift = max(32 - DIGIT_BITS * (pass + 1), 0);
+        uint32_t known = pass ? ~0U << (32 - DIGIT_BITS * pass) : 0;
+        counts[bin] = counts[bin - 1] = 0;
+        __syncthreads();
+        for_keys(scores, 4 * threadIdx.x, n, 4 * SELECT_THREADS, [&](int, uint32_t key) {
+            if ((key & known) == so_far.key)
+                atomicAdd(&counts[(key & ~known) >> shift], 1);
+        });
+        __syncthreads();
+        int upper = counts[bin], lower = counts[bin - 1];
+        int needed = so_far.n_equal - block_prefix(upper + lower);
+        if (needed > 0 && needed <= upper)
+            found = {so_far.key | (uint32_t)bin << shift, needed};
+        else if (needed > upper && needed <= upper + lower)
+            found = {so_far.key | (uint32_t)(bin - 1) << shift, needed - upper};
+        __syncthreads();
+        so_far = found;
+    }
+    return so_far;
+}
+
+static __global__ void __launch_bounds__(SELECT_THREADS, 2) index_select(KERNEL_ARGS(indexer_args) a)
+{
+    Turn turn(a.header);
+    int row = a.first_row + blockIdx.x;
+    int n = row < *a.header.count ? visible_rows(a.keys, a.header.rows[row].position) : 0;
+    turn.begin();
+    int32_t *selection = a.selection + (size_t)row * a.top_k;
+    if (n <= a.top_k) {
+        for (int i = threadIdx.x; i < n; i += SELECT_THREADS)
+            selection[i] = i;
+        return;
+    }
+    const float *scores = a.scores + (size_t)blockIdx.x * a.score_stride;
+    Threshold threshold = find_threshold(scores, n, a.top_k);
+
+    /* Each thread takes a run, so that the selection comes out in order. */
+    int run = 4 * DIV_UP(n, 4 * SELECT_THREADS);
+    int first = threadIdx.x * run, end = min(first + run, n);
+    int n_above = 0, n_equal = 0;
+    for_keys(scores, first, end, 4, [&](int, uint32_t key) {
+        n_above += key > threshold.key;
+        n_equal += key == threshold.key;
+    });
+    int equal_before = block_prefix(n_equal);
+    __syncthreads();
+    int place = block_prefix(n_above) + min(equal_before, threshold.n_equal);
+    if (n_above + n_equal)
+        for_keys(scores, first, end, 4, [&](int i, uint32_t key) {
+            if (key > threshold.key || (key == threshold.key && equal_before++ < threshold.n_equal))
+                selection[place++] = i;
+        });
+}
+
+kernel_launch index_score_kernel(const indexer_args *a, const gpu_traits *gpu)
+{
+    int n_runs = DIV_UP(a->n_rows, a->shared_rows);
+    int n_blocks = MAX_OF(gpu->n_multiprocessors / n_runs, 8);
+    dim3 grid(MIN_OF(n_blocks, DIV_UP(a->score_stride, BLOCK_KEYS)), n_runs);
+    return launch_of(index_score, grid, SCORE_THREADS, STAGES * PANEL_BYTES + PANEL_ALIGNMENT);
+}
+
+kernel_launch index_select_kernel(const indexer_args *a)
+{
+    return launch_of(index_select, a->n_rows, SELECT_THREADS);
+}

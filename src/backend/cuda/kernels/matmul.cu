@@ -1,0 +1,165 @@
+/* Products of a prefill step. A block takes 256 weight rows and one or two panels of the step's
+ * rows. Weights go from memory straight into fragments; only the activations pass through shared
+ * memory. Columns are never split, so a row's sums do not depend on the rest of the step. */
+#include "panels.cuh"
+#include "product.cuh"
+
+constexpr int HALF_ROWS = PRODUCT_WARPS * STRIP_ROWS;
+constexpr int STAGES = 3;
+constexpr int SUM_STRIDE = 2 * HALF_ROWS + 4; /* padded against bank conflicts */
+/* Blocks that run at the same time cover this many passes, so both operands stay in L2. */
+constexpr int PASSES_TOGETHER = 8;
+
+/* Leaves the sums in `shared`, as [row][SUM_STRIDE]. */
+template <typename Type, int PANELS>
+DEVICE void multiply(const product_args &a, const Pass &pass, const Unit &unit, const int *in_rows,
+                     uint8_t *shared)
+{
+    constexpr int STAGE_BYTES = PANELS * PANEL_BYTES;
+    uint4 *table = reinterpret_cast<uint4 *>(shared + STAGES * STAGE_BYTES);
+    int n_slabs = unit.n_columns / SLAB_COLUMNS;
+    int copy_row = threadIdx.x / 16, piece = threadIdx.x % 16;
+    const half *columns = &at<half>(a.in.data, unit.first_column + 8 * piece);
+    auto fetch = [&](int slab, int stage) {
+        uint32_t to = shared_address(shared) + stage * STAGE_BYTES + panel_offset(copy_row, piece);
+        if (slab < n_slabs) {
+#pragma unroll
+            for (int i = 0; i < 4 * PANELS; i++)
+                copy16_async(to + i / 4 * PANEL_BYTES + i % 4 * 16 * 128,
+                             columns + slab * SLAB_COLUMNS +
+                                 (size_t)in_rows[copy_row + 16 * i] * a.in.width);
+        }
+        copies_commit();
+    };
+
+    StripReader<Type> strips[2];
+    strips[0].open(unit.strip<Type>(pass.expert, 0, warp_id()));
+    strips[1].open(unit.strip<Type>(pass.expert, 1, warp_id()));
+    __syncthreads();
+    fetch(0, 0);
+    fetch(1, 1);
+    Type::fill_table(table);
+    copies_wait<1>();
+    panels_publish();
+    __syncthreads();
+
+    PanelSums sums[2][PANELS] = {};
+    int stage = 0;
+    for (int first_slab = 0; first_slab < n_slabs; first_slab += 2) {
+#pragma unroll
+        for (int step = 0; step < 8; step++) {
+            int slab = step / 4, quarter = step % 4;
+            bool more = slab == 0 || first_slab + 2 < n_slabs;
+            Fragments w[2] = {strips[0].read(slab, quarter, more, table),
+                              strips[1].read(slab, quarter, more, table)};
+            products_begin();
+#pragma unroll
+            for (int p = 0; p < PANELS; p++)
+                panel_multiply(sums[0][p], sums[1][p], w,
+                               shared_address(shared) + stage * STAGE_BYTES + p * PANEL_BYTES,
+                               quarter);
+            products_commit();
+            if (quarter == 1) {
+                /* Everyone is done with the slab before this one, and the next has arrived. */
+                copies_wait<0>();
+                panels_publish();
+                __syncthreads();
+                fetch(first_slab + slab + 2, stage == 0 ? STAGES - 1 : stage - 1);
+            }
+            products_wait<1>();
+            if (quarter == 3)
+                stage = stage == STAGES - 1 ? 0 : stage + 1;
+        }
+    }
+    products_wait<0>();
+    __syncthreads();
+
+    float *mine = &at<float>(shared, 2 * (lane_id() % 4) * SUM_STRIDE + STRIP_ROWS * warp_id() +
+                                         lane_id() / 4);
+#pragma unroll
+    for (int i = 0; i < 2 * PANELS; i++) {
+        products_settle(sums[i % 2][i / 2]);
+#pragma unroll
+        for (int j = 0; j < 32; j++)
+            mine[(i / 2 * PANEL_ROWS + j / 4 * 8 + j % 2) * SUM_STRIDE + i % 2 * HALF_ROWS +
+                 j / 2 % 2 * 8] = sums[i % 2][i / 2].values[j];
+    }
+}
+
+/* Neighbouring threads write neighbouring places, whichever columns those hold. */
+DEVICE void write_out(const product_args &a, const Pass &pass, const Unit &unit,
+                      const int *out_rows, const float *scales, const float *sums)
+{
+    const device_rows out = a.parts[unit.part].out;
+    int n_pairs = a.up_tiles ? HALF_ROWS / 2 : HALF_ROWS;
+    int pair = threadIdx.x & (n_pairs - 1);
+    int offset = out.format == ROWS_MATRIX ? pair / 64 * 128 + pair % 4 * 32 + pair % 64 / 4 * 2
+                                           : 2 * pair;
+    int column = unit.first + offset;
+    if (column >= unit.end)
+        return;
+#pragma unroll 4
+    for (int row = threadIdx.x / n_pairs; row < pass.n_rows; row += PRODUCT_THREADS / n_pairs) {
+        const float *from = sums + row * SUM_STRIDE + offset;
+        float2 sum = at<float2>(from);
+        float2 second = a.up_tiles ? at<float2>(from + HALF_ROWS) : float2{};
+        int out_row = out_rows[row];
+        float first = scales[row] * finish_sum(a, out_row, column, sum.x, second.x);
+        if (out.width % 2 == 0) {
+            store2(out, out_row, column,
+                   {first, scales[row] * finish_sum(a, out_row, column + 1, sum.y, second.y)});
+        } else { /* only plain products have odd widths */
+            store1(out, out_row, column, first);
+            if (column + 1 < unit.end)
+                store1(out, out_row, column + 1, sum.y);
+        }
+    }
+}
+
+template <typename Type>
+static __global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul(KERNEL_ARGS(product_args) a)
+{
+    constexpr int MOST_ROWS = MOST_PANELS * PANEL_ROWS;
+    extern __shared__ uint4 unaligned[];
+    __shared__ int in_rows[MOST_ROWS], out_rows[MOST_ROWS];
+    __shared__ float scales[MOST_ROWS];
+    Turn turn(a.header);
+    turn.begin();
+    Pass pass(a, blockIdx.z * gridDim.x + blockIdx.x, MOST_ROWS);
+    if (pass.n_rows <= 0)
+        return;
+    Unit unit(a, blockIdx.y, HALF_ROWS);
+    if (threadIdx.x < MOST_ROWS) {
+        int out_row = pass.out_row(threadIdx.x);
+        out_rows[threadIdx.x] = out_row;
+        in_rows[threadIdx.x] = pass.in_row(out_row);
+        scales[threadIdx.x] = a.choice_weights ? a.choice_weights[out_row] : 1;
+    }
+    uint8_t *shared = align_panels(unaligned);
+    if (MOST_PANELS > 1 && pass.n_rows > PANEL_ROWS)
+        multiply<Type, MOST_PANELS>(a, pass, unit, in_rows, shared);
+    else
+        multiply<Type, 1>(a, pass, unit, in_rows, shared);
+    __syncthreads();
+    write_out(a, pass, unit, out_rows, scales, reinterpret_cast<float *>(shared));
+}
+
+int matmul_batch_rows(const gpu_traits *gpu)
+{
+    return gpu->has_wgmma ? 2 * PANEL_ROWS : PANEL_ROWS;
+}
+
+kernel_launch matmul_kernel(product_args *a, tensor_type type, int n_passes, const gpu_traits *gpu)
+{
+    int n_rows = matmul_batch_rows(gpu);
+    number_units(a, HALF_ROWS);
+    if (!a->lists.batches)
+        n_passes = DIV_UP(n_passes, n_rows);
+    dim3 grid(MIN_OF(n_passes, PASSES_TOGETHER), a->n_units, DIV_UP(n_passes, PASSES_TOGETHER));
+    return for_type(type, [&](auto t) {
+        int loop_bytes = STAGES * n_rows / PANEL_ROWS * PANEL_BYTES + t.TABLE_BYTES;
+        int sum_bytes = n_rows * SUM_STRIDE * (int)sizeof(float);
+        return launch_of(matmul<decltype(t)>, grid, PRODUCT_THREADS,
+                         MAX_OF(loop_bytes, sum_bytes) + PANEL_ALIGNMENT);
+    });
+}

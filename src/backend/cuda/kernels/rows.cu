@@ -1,0 +1,112 @@
+/* Small kernels that work on whole rows, and the probes of the device. */
+#include "device.cuh"
+
+constexpr int THREADS = 256;
+
+static __global__ void norm_rows(KERNEL_ARGS(norm_args) a)
+{
+    Turn turn(a.header);
+    int width = a.out.width;
+    bool wanted = blockIdx.x < *a.header.count;
+    float4 weight = load4(a.norm.weight + min(4 * threadIdx.x, width - 4));
+    turn.begin();
+    if (!wanted)
+        return;
+    const float *in = a.in + (size_t)blockIdx.x * width;
+    float squares = 0;
+    for (int column = 4 * threadIdx.x; column < width; column += 4 * THREADS)
+        squares += sum_of_squares(load4(in + column));
+    float factor = rsqrtf(block_sum(squares) / width + a.norm.eps);
+    for (int column = 4 * threadIdx.x; column < width; column += 4 * THREADS) {
+        if (column >= 4 * THREADS)
+            weight = load4(a.norm.weight + column);
+        store4(a.out, blockIdx.x, column, factor * load4(in + column) * weight);
+    }
+}
+
+static __global__ void copy_rows(KERNEL_ARGS(copy_args) a)
+{
+    Turn turn(a.header);
+    int column = 4 * (blockIdx.y * THREADS + threadIdx.x);
+    bool wanted = blockIdx.x < *a.header.count && column < a.out.width;
+    int from = a.picks && wanted ? a.picks[blockIdx.x] : blockIdx.x;
+    turn.begin();
+    if (wanted)
+        store4(a.out, blockIdx.x, column, load_branch(a.branch, from, a.out.width, column));
+}
+
+constexpr int ARGMAX_THREADS = 1024;
+
+static __global__ void argmax(KERNEL_ARGS(argmax_args) a)
+{
+    __shared__ unsigned long long warp_best[32];
+    Turn turn(a.header);
+    bool wanted = blockIdx.x < *a.header.count;
+    turn.begin();
+    if (!wanted)
+        return;
+    const float *in = a.in + (size_t)blockIdx.x * a.width;
+    float largest = -INFINITY, zero_if_finite = 0;
+    int index = 0;
+#pragma unroll 32
+    for (int i = threadIdx.x; i < a.width; i += ARGMAX_THREADS) {
+        zero_if_finite += 0 * in[i];
+        index = in[i] > largest ? i : index;
+        largest = fmaxf(in[i], largest);
+    }
+    auto best = lanes_max((unsigned long long)sort_key(largest) << 32 | ~(unsigned)index);
+    if (lane_id() == 0)
+        warp_best[warp_id()] = best;
+    bool broken = __syncthreads_or(zero_if_finite != 0);
+    best = lanes_max(warp_best[lane_id()]);
+    if (threadIdx.x == 0)
+        a.out[blockIdx.x] = broken ? -1 : (int)~(unsigned)best;
+}
+
+static __global__ void traits(traits_args a)
+{
+#if __CUDA_ARCH__ >= 900
+    a.out->has_overlap = true;
+#endif
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    a.out->has_wgmma = true;
+#endif
+}
+
+static __global__ void stream_through(stream_args a)
+{
+    uint32_t bits = 0;
+    size_t stride = (size_t)gridDim.x * THREADS;
+#pragma unroll 8
+    for (size_t i = blockIdx.x * THREADS + threadIdx.x; i < a.size_bytes / 16; i += stride) {
+        uint4 v = __ldg(static_cast<const uint4 *>(a.data) + i);
+        bits ^= v.x ^ v.y ^ v.z ^ v.w;
+    }
+    if (bits == 0x12345678) /* so that the loads stay */
+        *a.sink = bits;
+}
+
+kernel_launch norm_kernel(int max_rows)
+{
+    return launch_of(norm_rows, max_rows, THREADS);
+}
+
+kernel_launch copy_kernel(const copy_args *a, int max_rows)
+{
+    return launch_of(copy_rows, dim3(max_rows, DIV_UP(a->out.width, 4 * THREADS)), THREADS);
+}
+
+kernel_launch argmax_kernel(int max_rows)
+{
+    return launch_of(argmax, max_rows, ARGMAX_THREADS);
+}
+
+kernel_launch traits_kernel(void)
+{
+    return launch_of(traits, 1, 1);
+}
+
+kernel_launch stream_kernel(const gpu_traits *gpu)
+{
+    return launch_of(stream_through, 32 * gpu->n_multiprocessors, THREADS);
+}

@@ -1,0 +1,462 @@
+/* The weight types on the device. Every product runs on tensor cores, so a type is only a way to
+ * get half-float fragments into registers, and weights are repacked at load to make that cheap.
+ *
+ * A strip is 16 rows; it is stored as tiles of 256 columns, each as large as in the file. Half a
+ * tile is a slab. Lane 4g + t owns block t (32 columns) of the slab in rows g and g + 8, and decodes
+ * it a quarter at a time. Each field is a plane with one entry for each lane, so loads coalesce.
+ *
+ * A type has:
+ *   Head, load_head()    what a lane holds throughout a slab
+ *   Codes, load_codes()  what it holds for one quarter: only the wide types need this
+ *   decode()             8 values of one of its two rows
+ *   pack()               writes the lane's entries, given its two rows' 256 values in the file */
+#pragma once
+
+#include "device.cuh"
+
+/* Weights pass through once, so they must not push the activations out of L1. */
+DEVICE uint4 load_once(const uint8_t *plane, int lane)
+{
+    uint4 v;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(plane + 16 * lane));
+    return v;
+}
+
+template <typename T>
+DEVICE T load_field(const uint8_t *plane, int index)
+{
+    return __ldg(reinterpret_cast<const T *>(plane) + index);
+}
+
+DEVICE uint32_t read_bytes(const uint8_t *bytes, int n)
+{
+    uint32_t word = 0;
+    for (int i = 0; i < n; i++)
+        word |= (uint32_t)bytes[i] << 8 * i;
+    return word;
+}
+
+/* (a & mask) | bits in one instruction; the compiler takes two if both are constants. */
+DEVICE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t bits)
+{
+    uint32_t out;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(out) : "r"(a), "r"(mask), "r"(bits));
+    return out;
+}
+
+/* The integers of BITS bits at `shift` in each half of the word. Set into the mantissa of a power
+ * of two whose bit there is worth one, they need only a subtraction. */
+template <int BITS>
+DEVICE half2 fields_to_halves(uint32_t word, int shift)
+{
+    word >>= shift & 8;
+    shift &= 7;
+    uint32_t carrier = 0x10001U * ((25 - shift) << 10);
+    return as_half2(and_or(word, 0x10001U * (((1 << BITS) - 1) << shift), carrier)) -
+           as_half2(carrier);
+}
+
+DEVICE half2 half_of_row(uint32_t both_rows, int row)
+{
+    return row ? __high2half2(as_half2(both_rows)) : __low2half2(as_half2(both_rows));
+}
+
+/* 2^(byte - 127 + bias) */
+DEVICE half2 power_of_two(uint32_t byte, int bias = 0)
+{
+    return __float2half2_rn(__uint_as_float(byte << 23) * (1 << bias));
+}
+
+/* Eight E2M1 codes, lowest first. As halves they have no low byte, so a permute looks them up. */
+DEVICE void decode_e2m1(uint32_t codes, half2 scale, uint32_t out[4])
+{
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        uint32_t magnitudes = __byte_perm(0x3e3c3800, 0x46444240, (codes & 0x77777777) >> 16 * i);
+        uint32_t signs = __byte_perm(codes << 4, codes, i ? 0x7362 : 0x5140);
+        uint32_t high_bytes = and_or(signs, 0x80808080, magnitudes);
+        out[2 * i] = as_bits(as_half2(__byte_perm(high_bytes, 0, 0x1404)) * scale);
+        out[2 * i + 1] = as_bits(as_half2(__byte_perm(high_bytes, 0, 0x3424)) * scale);
+    }
+}
+
+template <int BYTES>
+struct TileType {
+    static constexpr int TILE_BYTES = BYTES;
+    static constexpr int TABLE_BYTES = 0;
+    struct Head {
+    };
+    struct Codes {
+    };
+
+    static DEVICE Head load_head(const uint8_t *, int, int)
+    {
+        return {};
+    }
+
+    static DEVICE Codes load_codes(const uint8_t *, int, int, int)
+    {
+        return {};
+    }
+
+    /* By the whole block, before a barrier. */
+    static DEVICE void fill_table(uint4 *) {}
+};
+
+struct F16 : TileType<8192> {
+    struct Codes {
+        uint4 rows[2];
+    };
+
+    static DEVICE Codes load_codes(const uint8_t *tile, int slab, int lane, int quarter)
+    {
+        const uint8_t *planes = tile + 4096 * slab + 1024 * quarter;
+        return {{load_once(planes, lane), load_once(planes + 512, lane)}};
+    }
+
+    static DEVICE void decode(Head, const Codes &c, int row, int, const uint4 *, uint32_t out[4])
+    {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            out[i] = word_of(c.rows[row], i);
+    }
+
+    static DEVICE void pack(const uint8_t *rows[2], tensor_type type, uint8_t *tile, int slab,
+                            int lane)
+    {
+        for (int row = 0; row < 2; row++)
+            for (int i = 0; i < 32; i++) {
+                int column = 128 * slab + 32 * (lane % 4) + i;
+                half value = type == TYPE_F32 ? __float2half(at<float>(rows[row], column))
+                                              : at<half>(rows[row], column);
+                if (type == TYPE_BF16)
+                    value = __float2half(__uint_as_float(__half_as_ushort(value) << 16));
+                at<half>(tile + 4096 * slab + 1024 * (i / 8) + 512 * row + 16 * lane, i % 8) = value;
+            }
+    }
+};
+
+/* A slab is four planes of codes, offset by 128, and one of scales. */
+struct Q8_0 : TileType<4352> {
+    using Head = uint32_t;
+    using Codes = uint4;
+
+    static DEVICE Head load_head(const uint8_t *tile, int slab, int lane)
+    {
+        return load_field<uint32_t>(tile + 2176 * slab + 2048, lane);
+    }
+
+    static DEVICE Codes load_codes(const uint8_t *tile, int slab, int lane, int quarter)
+    {
+        return load_once(tile + 2176 * slab + 512 * quarter, lane);
+    }
+
+    static DEVICE void decode(Head scales, const Codes &c, int row, int, const uint4 *,
+                              uint32_t out[4])
+    {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            uint32_t carried = __byte_perm(word_of(c, 2 * row + i / 2), 0x64, i % 2 ? 0x4342 : 0x4140);
+            out[i] = as_bits((as_half2(carried) - as_half2(0x64806480)) * half_of_row(scales, row));
+        }
+    }
+
+    static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
+    {
+        for (int row = 0; row < 2; row++) {
+            const uint8_t *block = rows[row] + 34 * (4 * slab + lane % 4);
+            at<uint16_t>(tile + 2176 * slab + 2048, 2 * lane + row) = read_bytes(block, 2);
+            for (int i = 0; i < 8; i++)
+                at<uint32_t>(tile + 2176 * slab + 512 * (i / 2), 4 * lane + 2 * row + i % 2) =
+                    read_bytes(block + 2 + 4 * i, 4) ^ 0x80808080;
+        }
+    }
+};
+
+static __device__ const uint8_t iq2_grid[256][8] = {
+#include "gguf/iq2_xxs_grid.inc"
+};
+
+/* A block is a word of four grid indexes and a word of signs, where pair n has bits 15 - n and
+ * 31 - n. The eighth sign of each quarter is stored too, flipped by one bit of the block's scale,
+ * so the quarters' parities give the scale. */
+struct IQ2_XXS : TileType<1056> {
+    /* Eight copies of the grid as halves, so that eight lanes never meet in a bank. */
+    static constexpr int TABLE_BYTES = 256 * 8 * 16;
+    struct Head {
+        uint4 blocks;
+        uint32_t scales;
+    };
+
+    static DEVICE Head load_head(const uint8_t *tile, int slab, int lane)
+    {
+        return {load_once(tile + 512 * slab, lane), load_field<uint32_t>(tile + 1024, lane / 4)};
+    }
+
+    static DEVICE void fill_table(uint4 *table)
+    {
+        for (int index = threadIdx.x; index < 256; index += blockDim.x) {
+            uint32_t pairs[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                pairs[i] = to_halves({iq2_grid[index][2 * i] / 8.0F, iq2_grid[index][2 * i + 1] / 8.0F});
+#pragma unroll
+            for (int copy = 0; copy < 8; copy++)
+                table[8 * index + (index + copy) % 8] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        }
+    }
+
+    static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *table,
+                              uint32_t out[4])
+    {
+        uint32_t signs = word_of(head.blocks, 2 * row + 1);
+        uint32_t parities = signs ^ signs << 16;
+        parities ^= parities << 2;
+        parities = (parities ^ parities << 1) & 0x88880000;
+        signs ^= parities >> 3;
+        uint32_t odd_scale = (parities * 0x249) >> 27 | 1; /* gathers bits 19, 23, 27 and 31 */
+        uint32_t scale = as_bits((as_half2(odd_scale * 0x10001 + 0x64006400) - as_half2(0x64006400)) *
+                                 half_of_row(head.scales, row));
+        uint32_t index = __byte_perm(word_of(head.blocks, 2 * row), 0, 0x4440 + quarter);
+        uint4 magnitudes = (table + threadIdx.x % 8)[8 * index];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            uint32_t signed_scale = (signs << (4 * quarter + i) & 0x80008000) ^ scale;
+            out[i] = as_bits(as_half2(word_of(magnitudes, i)) * as_half2(signed_scale));
+        }
+    }
+
+    static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
+    {
+        for (int row = 0; row < 2; row++) {
+            const uint8_t *block = rows[row] + 2 + 8 * (4 * slab + lane % 4);
+            uint32_t stored = read_bytes(block + 4, 4);
+            uint32_t signs = 0;
+            for (int quarter = 0; quarter < 4; quarter++) {
+                uint32_t bits = stored >> 7 * quarter & 127;
+                bits |= ((__popc(bits) ^ stored >> (31 - quarter)) & 1) << 7;
+                for (int i = 0; i < 8; i++)
+                    signs |= (bits >> i & 1) << (15 + 16 * (i % 2) - 4 * quarter - i / 2);
+            }
+            at<uint2>(tile + 512 * slab, 2 * lane + row) = {read_bytes(block, 4), signs};
+            if (slab == 0 && lane % 4 == 0)
+                at<uint16_t>(tile + 1024, lane / 2 + row) = read_bytes(rows[row], 2);
+        }
+    }
+};
+
+/* code * d * scale - m * minimum, where `factors` is (d, m) and `fields` is (scale, minimum). */
+DEVICE uint32_t scale_and_shift(half2 codes, uint32_t factors, half2 fields)
+{
+    half2 both = __hmul2_rn(as_half2(factors), fields);
+    return as_bits(__hfma2(codes, __low2half2(both), -__high2half2(both)));
+}
+
+/* A word of codes holds 16 values, pair n at bits 2n and 16 + 2n. A word of scales holds the four
+ * scales of the lane's words in its low half, and their minimums in its high half. */
+struct Q2_K : TileType<1344> {
+    struct Head {
+        uint4 codes;
+        uint32_t scales;
+        uint2 factors;
+    };
+
+    static DEVICE Head load_head(const uint8_t *tile, int slab, int lane)
+    {
+        return {load_once(tile + 512 * slab, lane),
+                load_field<uint32_t>(tile + 1024 + 128 * slab, lane),
+                load_field<uint2>(tile + 1280, lane / 4)};
+    }
+
+    static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *,
+                              uint32_t out[4])
+    {
+        int word = 2 * row + quarter / 2;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            out[i] = scale_and_shift(
+                fields_to_halves<2>(word_of(head.codes, word), 8 * (quarter % 2) + 2 * i),
+                row ? head.factors.y : head.factors.x, fields_to_halves<4>(head.scales, 4 * word));
+    }
+
+    static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
+    {
+        uint32_t scales = 0;
+        for (int word = 0; word < 4; word++) {
+            const uint8_t *source = rows[word / 2];
+            uint32_t codes = 0;
+            for (int i = 0; i < 16; i++) {
+                uint32_t code = source[16 + 32 * slab + 16 * (word % 2) + i] >> 2 * (lane % 4) & 3;
+                codes |= code << (16 * (i % 2) + 2 * (i / 2));
+            }
+            at<uint32_t>(tile + 512 * slab, 4 * lane + word) = codes;
+            uint32_t scale = source[8 * slab + 2 * (lane % 4) + word % 2];
+            scales |= ((scale & 15) | (scale >> 4) << 16) << 4 * word;
+        }
+        at<uint32_t>(tile + 1024 + 128 * slab, lane) = scales;
+        if (slab == 0 && lane % 4 < 2)
+            at<uint32_t>(tile + 1280, lane / 4 * 2 + lane % 4) = read_bytes(rows[lane % 4] + 80, 4);
+    }
+};
+
+/* A word of codes is a quarter, pair n at bits 4n and 16 + 4n. The 24 bits of scales and minimums
+ * lie in a plane of 16 bits and one of 8. */
+struct Q4_K : TileType<2304> {
+    struct Head {
+        uint4 rows[2];
+        uint16_t low_scales;
+        uint8_t high_scales;
+        uint2 factors;
+    };
+
+    static DEVICE Head load_head(const uint8_t *tile, int slab, int lane)
+    {
+        return {{load_once(tile + 1024 * slab, lane), load_once(tile + 1024 * slab + 512, lane)},
+                load_field<uint16_t>(tile + 2048 + 64 * slab, lane),
+                load_field<uint8_t>(tile + 2176 + 32 * slab, lane),
+                load_field<uint2>(tile + 2240, lane / 4)};
+    }
+
+    static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *,
+                              uint32_t out[4])
+    {
+        uint32_t scales = (head.low_scales | head.high_scales << 16) >> 12 * row;
+        half2 fields = fields_to_halves<6>(__byte_perm(scales, scales >> 6, 0x5410), 0);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            out[i] = scale_and_shift(fields_to_halves<4>(word_of(head.rows[row], quarter), 4 * i),
+                                     row ? head.factors.y : head.factors.x, fields);
+    }
+
+    static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
+    {
+        int j = 4 * slab + lane % 4;
+        uint32_t scales = 0;
+        for (int row = 0; row < 2; row++) {
+            const uint8_t *s = rows[row] + 4;
+            uint32_t scale = j < 4 ? s[j] & 63 : (s[j + 4] & 15) | (s[j - 4] >> 6) << 4;
+            uint32_t minimum = j < 4 ? s[j + 4] & 63 : s[j + 4] >> 4 | (s[j] >> 6) << 4;
+            scales |= (scale | minimum << 6) << 12 * row;
+            for (int quarter = 0; quarter < 4; quarter++) {
+                uint32_t codes = 0;
+                for (int i = 0; i < 8; i++) {
+                    uint32_t code = rows[row][16 + 32 * (j / 2) + 8 * quarter + i] >> 4 * (j % 2) & 15;
+                    codes |= code << (16 * (i % 2) + 4 * (i / 2));
+                }
+                at<uint32_t>(tile + 1024 * slab + 512 * row, 4 * lane + quarter) = codes;
+            }
+        }
+        at<uint16_t>(tile + 2048 + 64 * slab, lane) = scales;
+        at<uint8_t>(tile + 2176 + 32 * slab, lane) = scales >> 16;
+        if (slab == 0 && lane % 4 < 2)
+            at<uint32_t>(tile + 2240, lane / 4 * 2 + lane % 4) = read_bytes(rows[lane % 4], 4);
+    }
+};
+
+/* Codes are in order, as in the indexer's cache rows. */
+struct MXFP4 : TileType<2176> {
+    struct Head {
+        uint4 rows[2];
+        uint16_t exponents;
+    };
+
+    static DEVICE Head load_head(const uint8_t *tile, int slab, int lane)
+    {
+        return {{load_once(tile + 1024 * slab, lane), load_once(tile + 1024 * slab + 512, lane)},
+                load_field<uint16_t>(tile + 2048 + 64 * slab, lane)};
+    }
+
+    static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *,
+                              uint32_t out[4])
+    {
+        decode_e2m1(word_of(head.rows[row], quarter), power_of_two(head.exponents >> 8 * row & 255),
+                    out);
+    }
+
+    static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
+    {
+        for (int row = 0; row < 2; row++) {
+            const uint8_t *block = rows[row] + 17 * (4 * slab + lane % 4);
+            at<uint8_t>(tile + 2048 + 64 * slab, 2 * lane + row) = block[0];
+            for (int quarter = 0; quarter < 4; quarter++) {
+                uint32_t codes = 0;
+                for (int i = 0; i < 8; i++)
+                    codes |= (block[1 + 8 * (quarter % 2) + i] >> 4 * (quarter / 2) & 15U) << 4 * i;
+                at<uint32_t>(tile + 1024 * slab + 512 * row, 4 * lane + quarter) = codes;
+            }
+        }
+    }
+};
+
+/* Calls `choose` with a value of the struct that stands for the type. */
+template <typename Choose>
+static kernel_launch for_type(tensor_type type, Choose choose)
+{
+    switch (type) {
+    case TYPE_Q8_0:
+        return choose(Q8_0{});
+    case TYPE_IQ2_XXS:
+        return choose(IQ2_XXS{});
+    case TYPE_Q2_K:
+        return choose(Q2_K{});
+    case TYPE_Q4_K:
+        return choose(Q4_K{});
+    case TYPE_MXFP4:
+        return choose(MXFP4{});
+    default:
+        return choose(F16{});
+    }
+}
+
+/* The left operands of the two 16-column steps of a quarter. */
+struct Fragments {
+    uint32_t steps[2][4];
+};
+
+template <typename Type>
+DEVICE Fragments decode_quarter(const typename Type::Head &head, const typename Type::Codes &codes,
+                                int quarter, const uint4 *table)
+{
+    uint32_t upper[4], lower[4];
+    Type::decode(head, codes, 0, quarter, table, upper);
+    Type::decode(head, codes, 1, quarter, table, lower);
+    return {{{upper[0], lower[0], upper[1], lower[1]}, {upper[2], lower[2], upper[3], lower[3]}}};
+}
+
+/* Walks along a strip, with its loads one slab ahead of what it decodes. */
+template <typename Type>
+class StripReader
+{
+  public:
+    DEVICE void open(const uint8_t *first_tile)
+    {
+        tile = first_tile;
+        next_head = Type::load_head(tile, 0, lane_id());
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++)
+            codes[quarter] = Type::load_codes(tile, 0, lane_id(), quarter);
+    }
+
+    /* Quarters come in order. `more` says that the strip goes on after this slab. */
+    DEVICE Fragments read(int slab, int quarter, bool more, const uint4 *table)
+    {
+        if (quarter == 0) {
+            head = next_head;
+            tile += slab * Type::TILE_BYTES;
+            if (more)
+                next_head = Type::load_head(tile, slab ^ 1, lane_id());
+        }
+        Fragments f = decode_quarter<Type>(head, codes[quarter], quarter, table);
+        if (more)
+            codes[quarter] = Type::load_codes(tile, slab ^ 1, lane_id(), quarter);
+        return f;
+    }
+
+    const uint8_t *tile;
+
+  private:
+    typename Type::Head head, next_head;
+    typename Type::Codes codes[4];
+};

@@ -1,0 +1,94 @@
+/* The shapes that the kernels are written for. */
+#include "backend/cuda/gpu.h"
+
+enum { MOST_COLUMNS = 65536 };
+
+static const char *matrix_problem(const tensor *t)
+{
+    if (t->type == TYPE_I32)
+        return "matrices of floats";
+    if (t->n_columns % TILE_COLUMNS != 0 || t->n_columns > MOST_COLUMNS)
+        return "matrix rows of a multiple of 256 values, up to 65536";
+    if (t->n_matrices > MAX_EXPERTS || (t->n_matrices > 1 && t->n_rows % PAIR_ROWS != 0))
+        return "up to 512 experts, with a multiple of 32 rows";
+    return NULL;
+}
+
+static const char *product_problem(const op *o)
+{
+    const tensor *tensors[OP_MAX_OUTPUTS];
+    for (int i = op_tensors(o, tensors); i-- > 0;)
+        if (matrix_problem(tensors[i]))
+            return matrix_problem(tensors[i]);
+    if (o->kind == OP_PROJECT && o->project.n_groups > 1)
+        for (int i = 0; i < o->project.n_weights; i++)
+            if (o->project.weights[i]->n_rows % ((int64_t)o->project.n_groups * PAIR_ROWS) != 0)
+                return "groups of a multiple of 32 rows";
+    return NULL;
+}
+
+static const char *row_problem(const row_layout *row, row_format format)
+{
+    if (format == ROW_FP4)
+        return row->format == ROW_FP4 && row->width == INDEX_WIDTH ? NULL
+                                                                   : "indexer heads of 128 values";
+    return row->format == ROW_FP8 && row->width == HEAD_WIDTH ? NULL
+                                                              : "attention heads of 512 values";
+}
+
+static const char *problem(const plan *p, const op *o)
+{
+    int width = p->values[o->in[0]].width;
+    switch (o->kind) {
+    case OP_EMBED:
+    case OP_PROJECT:
+    case OP_FFN:
+        return product_problem(o);
+    case OP_EXPERTS:
+        return p->values[o->in[1]].width > MAX_EXPERTS_USED ? "up to 16 experts a token"
+                                                            : product_problem(o);
+    case OP_ROUTE:
+        return width > MAX_EXPERTS || o->route.n_used > MAX_EXPERTS_USED
+                   ? "up to 512 experts, and 16 a token"
+                   : NULL;
+    case OP_NORM:
+    case OP_GATHER:
+        return width % 4 != 0 ? "a width that is a multiple of 4" : NULL;
+    case OP_HC_PRE:
+    case OP_HC_POST:
+        return width % (HC_STREAMS * SLAB_COLUMNS) != 0 || width > HC_STREAMS * MAX_ROW_WIDTH
+                   ? "a width that is a multiple of 128, up to 8192"
+                   : NULL;
+    case OP_KV_STORE:
+        return row_problem(&o->kv_store.window.row, ROW_FP8);
+    case OP_COMPRESS:
+        return row_problem(&o->compress.rows.row, o->compress.rows.row.format);
+    case OP_INDEX_QUERY:
+        return width != o->index_query.n_heads * INDEX_WIDTH ? "indexer heads of 128 values" : NULL;
+    case OP_INDEX_SELECT:
+        return o->index_select.n_heads > MAX_INDEX_HEADS
+                   ? "up to 64 indexer heads"
+                   : row_problem(&o->index_select.keys.row, ROW_FP4);
+    case OP_ATTEND:
+        return row_problem(&o->attend.window.row, ROW_FP8);
+    default:
+        return NULL;
+    }
+}
+
+bool shapes_check(const plan *p, error *err)
+{
+    for (int i = 0; i < p->n_ropes; i++)
+        if (2 * p->ropes[i].n_pairs != ROTARY_WIDTH)
+            return error_set(err, ERR_UNSUPPORTED,
+                             "the CUDA back end needs %d rotary values and this model has %d; use "
+                             "--backend cpu",
+                             ROTARY_WIDTH, 2 * p->ropes[i].n_pairs);
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
+        if (problem(p, o))
+            return error_set(err, ERR_UNSUPPORTED,
+                             "the CUDA back end needs %s, which %s in layer %d of this model does "
+                             "not have; use --backend cpu",
+                             problem(p, o), op_name(o->kind), o->layer);
+    return true;
+}

@@ -1,0 +1,263 @@
+/* Copies the weights to the device. Several threads each read a piece of the file into pinned
+ * memory, send it, and have the device repack it, so reading and sending overlap. */
+#include "backend/cuda/gpu.h"
+#include "base/half.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum {
+    PIECE_BYTES = 8 << 20, /* holds PAIR_ROWS of the longest rows */
+    MOST_THREADS = 16,
+    WEIGHT_ALIGNMENT = 256,
+};
+
+static weight_form form_of(const op *o, const tensor *t)
+{
+    if (o->kind == OP_EMBED || o->kind == OP_PROJECT || o->kind == OP_FFN || o->kind == OP_EXPERTS)
+        return FORM_TILES;
+    if (o->kind == OP_HC_PRE && t == o->hc_pre.fn)
+        return FORM_HALVES;
+    return t->type == TYPE_I32 ? FORM_INTEGERS : FORM_FLOATS;
+}
+
+static int compare_weights(const void *left, const void *right)
+{
+    const device_weight *a = left;
+    const device_weight *b = right;
+    const tensor *s = a->source;
+    const tensor *t = b->source;
+    int64_t keys[][2] = {{(intptr_t)s->data, (intptr_t)t->data},
+                         {a->form, b->form},
+                         {s->type, t->type},
+                         {s->n_columns, t->n_columns},
+                         {s->n_rows, t->n_rows},
+                         {s->n_matrices, t->n_matrices}};
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (keys[i][0] != keys[i][1])
+            return keys[i][0] < keys[i][1] ? -1 : 1;
+    return 0;
+}
+
+static size_t tiled_row_bytes(const tensor *t)
+{
+    return tiled_type(t->type) == TYPE_F16 ? 2 * (size_t)t->n_columns : t->row_bytes;
+}
+
+size_t tiled_matrix_bytes(const tensor *t)
+{
+    return round_up((size_t)t->n_rows, PAIR_ROWS) * tiled_row_bytes(t);
+}
+
+static size_t element_bytes(weight_form form)
+{
+    return form == FORM_HALVES ? 2 : 4;
+}
+
+static size_t device_bytes(const device_weight *w)
+{
+    const tensor *t = w->source;
+    if (w->form == FORM_TILES)
+        return tiled_matrix_bytes(t) * (size_t)t->n_matrices;
+    return (size_t)(t->n_columns * t->n_rows * t->n_matrices) * element_bytes(w->form);
+}
+
+bool weights_list(const plan *p, weight_store *store, error *err)
+{
+    device_weight *all = calloc((size_t)p->n_ops * OP_MAX_OUTPUTS + 1, sizeof *all);
+    if (!all)
+        return error_no_memory(err);
+    size_t n = 0;
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
+        const tensor *tensors[OP_MAX_OUTPUTS];
+        for (int i = op_tensors(o, tensors); i-- > 0;)
+            all[n++] = (device_weight){.source = tensors[i], .form = form_of(o, tensors[i])};
+    }
+    qsort(all, n, sizeof *all, compare_weights);
+    *store = (weight_store){.weights = all};
+    for (size_t i = 0; i < n; i++) {
+        if (store->n_weights && compare_weights(&all[store->n_weights - 1], &all[i]) == 0)
+            continue;
+        all[i].offset = store->size_bytes;
+        store->size_bytes += round_up(device_bytes(&all[i]), WEIGHT_ALIGNMENT);
+        all[store->n_weights++] = all[i];
+    }
+    return true;
+}
+
+const void *weights_find(const weight_store *store, const tensor *t, weight_form form)
+{
+    if (!t)
+        return NULL;
+    device_weight key = {.source = t, .form = form};
+    const device_weight *found =
+        bsearch(&key, store->weights, (size_t)store->n_weights, sizeof key, compare_weights);
+    return store->memory + found->offset;
+}
+
+void weights_free(weight_store *store)
+{
+    cudaFree(store->memory);
+    free(store->weights);
+    *store = (weight_store){0};
+}
+
+typedef struct {
+    const device_weight *weight;
+    size_t offset, size_bytes; /* in the file's tensor */
+} piece;
+
+typedef struct {
+    const weight_store *store;
+    pthread_mutex_t lock; /* for the rest */
+    int next_weight;
+    size_t next_offset;
+    uint64_t taken_bytes, total_bytes;
+    error failure;
+} upload;
+
+typedef struct {
+    upload *shared;
+    progress report; /* only the calling thread has one */
+    uint8_t *pinned, *staging;
+    pthread_t thread;
+} uploader;
+
+/* Whole strips for tiles; otherwise few enough blocks that their floats fit beside them. */
+static size_t piece_bytes(const device_weight *w)
+{
+    if (w->form == FORM_TILES) {
+        size_t pair_bytes = PAIR_ROWS * w->source->row_bytes;
+        return PIECE_BYTES / pair_bytes * pair_bytes;
+    }
+    const type_info *type = type_lookup(w->source->type);
+    return PIECE_BYTES / 2 / sizeof(float) / (size_t)type->block_values * (size_t)type->block_bytes;
+}
+
+static bool take_piece(upload *u, piece *next, uint64_t *taken_bytes)
+{
+    pthread_mutex_lock(&u->lock);
+    bool found = u->failure.code == ERR_NONE && u->next_weight < u->store->n_weights;
+    if (found) {
+        const device_weight *w = &u->store->weights[u->next_weight];
+        size_t left = w->source->size_bytes - u->next_offset;
+        *next = (piece){w, u->next_offset, MIN_OF(left, piece_bytes(w))};
+        u->next_offset = next->size_bytes == left ? 0 : u->next_offset + next->size_bytes;
+        u->next_weight += next->size_bytes == left;
+        *taken_bytes = u->taken_bytes += next->size_bytes;
+    }
+    pthread_mutex_unlock(&u->lock);
+    return found;
+}
+
+static bool send_tiles(const uploader *me, piece p, cudaStream_t stream, error *err)
+{
+    const tensor *t = p.weight->source;
+    repack_args args = {.source = me->staging,
+                        .tiles = me->shared->store->memory + p.weight->offset +
+                                 p.offset / t->row_bytes * tiled_row_bytes(t),
+                        .type = t->type,
+                        .row_bytes = t->row_bytes,
+                        .n_rows = (int)(p.size_bytes / t->row_bytes),
+                        .n_columns = (int)t->n_columns};
+    return tensor_read(t, p.offset, p.size_bytes, me->pinned, err) &&
+           cuda_ok(cudaMemcpyAsync(me->staging, me->pinned, p.size_bytes, cudaMemcpyHostToDevice,
+                                   stream),
+                   "copying the weights", err) &&
+           cuda_ok(launch_kernel(repack_kernel(&args), &args, stream, false),
+                   "repacking the weights", err);
+}
+
+static bool send_plain(const uploader *me, piece p, cudaStream_t stream, error *err)
+{
+    const tensor *t = p.weight->source;
+    const type_info *type = type_lookup(t->type);
+    weight_form form = p.weight->form;
+    size_t first = p.offset / (size_t)type->block_bytes * (size_t)type->block_values;
+    size_t n = p.size_bytes / (size_t)type->block_bytes * (size_t)type->block_values;
+    void *ready = me->pinned;
+    float *floats = (void *)(me->pinned + PIECE_BYTES / 2);
+    if (!tensor_read(t, p.offset, p.size_bytes, ready, err))
+        return false;
+    if (form != FORM_INTEGERS)
+        type_decode(t->type, ready, floats, n);
+    for (size_t i = 0; form == FORM_HALVES && i < n; i++)
+        half_store(me->pinned + 2 * i, floats[i]);
+    uint8_t *to = me->shared->store->memory + p.weight->offset + first * element_bytes(form);
+    return cuda_ok(cudaMemcpyAsync(to, form == FORM_FLOATS ? floats : ready,
+                                   n * element_bytes(form), cudaMemcpyHostToDevice, stream),
+                   "copying the weights", err);
+}
+
+static void *run_uploader(void *context)
+{
+    uploader *me = context;
+    upload *u = me->shared;
+    error err = {0};
+    cudaStream_t stream = NULL;
+    bool ok = cuda_ok(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
+                      "copying the weights", &err);
+    piece next;
+    uint64_t taken_bytes = 0;
+    while (ok && take_piece(u, &next, &taken_bytes)) {
+        ok = (next.weight->form == FORM_TILES ? send_tiles : send_plain)(me, next, stream, &err) &&
+             cuda_ok(cudaStreamSynchronize(stream), "copying the weights", &err);
+        if (ok && !progress_report(me->report, taken_bytes - next.size_bytes, u->total_bytes))
+            ok = error_set(&err, ERR_CANCELLED, "loading was cancelled");
+    }
+    if (stream)
+        cudaStreamDestroy(stream);
+    pthread_mutex_lock(&u->lock);
+    if (!ok && u->failure.code == ERR_NONE)
+        u->failure = err;
+    pthread_mutex_unlock(&u->lock);
+    return NULL;
+}
+
+size_t weights_upload_bytes(void)
+{
+    return (size_t)MOST_THREADS * PIECE_BYTES;
+}
+
+/* A thread that cannot be started only leaves more pieces for the others. */
+static void run_uploaders(uploader first, int n_threads)
+{
+    uploader others[MOST_THREADS];
+    int n_started = 0;
+    for (size_t i = 1; i < (size_t)n_threads; i++) {
+        uploader *next = &others[n_started];
+        *next = (uploader){.shared = first.shared,
+                           .pinned = first.pinned + i * PIECE_BYTES,
+                           .staging = first.staging + i * PIECE_BYTES};
+        n_started += pthread_create(&next->thread, NULL, run_uploader, next) == 0;
+    }
+    run_uploader(&first);
+    for (int i = 0; i < n_started; i++)
+        pthread_join(others[i].thread, NULL);
+}
+
+bool weights_upload(weight_store *store, progress report, error *err)
+{
+    upload u = {.store = store, .lock = PTHREAD_MUTEX_INITIALIZER};
+    for (int i = 0; i < store->n_weights; i++)
+        u.total_bytes += store->weights[i].source->size_bytes;
+    long n_threads = MIN_OF(sysconf(_SC_NPROCESSORS_ONLN), (long)(u.total_bytes / PIECE_BYTES / 8));
+    n_threads = MAX_OF(1, MIN_OF(n_threads, MOST_THREADS));
+    size_t buffer_bytes = (size_t)n_threads * PIECE_BYTES;
+    uploader first = {.shared = &u, .report = report};
+    bool ok = cuda_ok(cudaMalloc((void **)&store->memory, store->size_bytes),
+                      "allocating the weights", err) &&
+              cuda_ok(cudaMalloc((void **)&first.staging, buffer_bytes), "loading", err) &&
+              cuda_ok(cudaMallocHost((void **)&first.pinned, buffer_bytes), "loading", err);
+    if (ok)
+        run_uploaders(first, (int)n_threads);
+    cudaFree(first.staging);
+    cudaFreeHost(first.pinned);
+    if (ok && u.failure.code != ERR_NONE) {
+        *err = u.failure;
+        return false;
+    }
+    return ok && (progress_report(report, u.total_bytes, u.total_bytes) ||
+                  error_set(err, ERR_CANCELLED, "loading was cancelled"));
+}
