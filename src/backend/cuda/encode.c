@@ -17,6 +17,8 @@ typedef struct {
     value hc_sums_of, sorted_ids, unsummed;
     branch_output unsummed_branch;
     const void *unpacked_window;
+    hc_mix_args late_sinkhorn;
+    int sinkhorn_rows;
 } encoder;
 
 static device_rows rows_of(const encoder *e, value v)
@@ -94,8 +96,8 @@ static void multiply(encoder *e, product_args a, const tensor *t)
     accesses touched = {.reads = {a.in.data, a.lists.n_batches, a.choice_weights, a.gate_product}};
     for (int i = 0; i < a.n_parts; i++)
         touched.writes[i] = a.parts[i].out.data;
-    kernel_launch kernel = e->many_rows ? matmul_kernel(&a, type, n_passes, &e->gpu->traits)
-                                        : matvec_kernel(&a, type, n_passes);
+    kernel_launch kernel =
+        (e->many_rows ? matmul_kernel : matvec_kernel)(&a, type, n_passes, &e->gpu->traits);
     launcher_add(&e->launcher, kernel, &a.header, touched);
 }
 
@@ -168,7 +170,7 @@ static void encode_route(encoder *e, const op *o)
     bool sorts = user->kind == OP_EXPERTS && !e->many_rows && e->max_rows <= DECODE_ROWS;
     route_args a = {.header = e->header,
                     .scores = data_of(e, o->in[0]),
-                    .table = weight(e, o->route.table, FORM_INTEGERS),
+                    .table = weight(e, o->route.table, FORM_STORED),
                     .bias = weight(e, o->route.bias, FORM_FLOATS),
                     .scale = o->route.scale,
                     .n_experts = e->plan->values[o->in[0]].width,
@@ -204,6 +206,15 @@ static void encode_experts(encoder *e, const op *o)
 }
 
 /* ---- Hyper-connections ---- */
+
+/* Nothing needs the mix until the block ends, so it waits for a kernel to run beside. */
+static void encode_late_sinkhorn(encoder *e)
+{
+    hc_mix_args a = e->late_sinkhorn;
+    if (a.mix)
+        LAUNCH(e, sinkhorn_kernel(e->sinkhorn_rows), a, {a.sums}, {a.mix});
+    e->late_sinkhorn.mix = NULL;
+}
 
 /* Either op may be absent. */
 static void encode_hc_update(encoder *e, const op *post, const op *pre, value streams)
@@ -242,10 +253,11 @@ static void encode_hc_pre(encoder *e, const op *o)
                      .out = rows_of(e, o->out[0]),
                      .mix = data_of(e, o->out[1]),
                      .n_rounds = pre->n_rounds,
-                     .max_rows = e->max_rows,
                      .hc_eps = pre->hc_eps};
     a.n_chunks = DIV_UP(a.out.width, hc_chunk_columns(e->many_rows));
-    LAUNCH(e, hc_mix_kernel(&a), a, {a.streams, a.sums}, {a.out.data, a.mix});
+    LAUNCH(e, hc_mix_kernel(&a, e->max_rows), a, {a.streams, a.sums}, {a.out.data});
+    e->late_sinkhorn = a;
+    e->sinkhorn_rows = e->max_rows;
 }
 
 /* ---- Caches and attention ---- */
@@ -364,9 +376,14 @@ static void encode_attend(encoder *e, const op *o)
 static void encode_embed(encoder *e, const op *o)
 {
     const tensor *table = o->embed.table;
-    embed_args a = {e->header, weight(e, table, FORM_TILES), (int)table->n_columns,
-                    o->embed.n_copies, rows_of(e, o->out[0])};
-    LAUNCH(e, embed_kernel(table->type, e->max_rows), a, {NULL}, {a.out.data});
+    embed_args a = {.header = e->header,
+                    .table = weight(e, table, FORM_STORED),
+                    .type = table->type,
+                    .row_bytes = table->row_bytes,
+                    .n_columns = (int)table->n_columns,
+                    .n_copies = o->embed.n_copies,
+                    .out = rows_of(e, o->out[0])};
+    LAUNCH(e, embed_kernel(&a, e->max_rows), a, {NULL}, {a.out.data});
 }
 
 static void encode_norm(encoder *e, const op *o)
@@ -465,6 +482,8 @@ bool encode_graph(const gpu *g, bool prefill, int max_rows, int max_outputs,
 #endif
         if (encoders[o->kind])
             encoders[o->kind](&e, o);
+        if (o->kind != OP_HC_PRE || !l->overlap || !reader_after(&e, o, OP_PROJECT, 0))
+            encode_late_sinkhorn(&e);
     }
     record(l, op_events);
     cudaGraph_t captured = NULL;

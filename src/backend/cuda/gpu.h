@@ -14,7 +14,7 @@ enum {
     BUCKETS = 16, /* powers of two */
 };
 
-typedef enum { FORM_TILES, FORM_FLOATS, FORM_HALVES, FORM_INTEGERS } weight_form;
+typedef enum { FORM_TILES, FORM_FLOATS, FORM_HALVES, FORM_STORED } weight_form;
 
 typedef struct {
     const tensor *source;

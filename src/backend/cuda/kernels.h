@@ -86,7 +86,7 @@ static inline int column_place(rows_format format, int column)
     return column;
 }
 
-typedef struct {
+typedef struct __attribute__((aligned(8))) {
     float cos, sin;
 } rotation;
 
@@ -95,7 +95,7 @@ typedef struct {
     float eps;
 } device_norm;
 
-/* ---- Weights: repack.cu ---- */
+/* ---- Weights: repack.cu, embed.cu ---- */
 
 /* The type that `type` has on the device, where wider floats are halves. */
 tensor_type tiled_type(tensor_type type);
@@ -111,11 +111,13 @@ kernel_launch repack_kernel(const repack_args *a);
 
 typedef struct {
     launch_header header;
-    const uint8_t *tiles;
+    const uint8_t *table; /* as in the file */
+    tensor_type type;
+    size_t row_bytes;
     int n_columns, n_copies;
     device_rows out;
 } embed_args;
-kernel_launch embed_kernel(tensor_type type, int max_rows);
+kernel_launch embed_kernel(const embed_args *a, int max_rows);
 
 /* ---- Products: matvec.cu, matmul.cu ---- */
 
@@ -155,11 +157,13 @@ typedef struct {
     const float *choice_weights;
     size_t expert_bytes;
     bool lists_settled; /* they may be read before the kernel's turn */
-    int n_units, n_splits, n_ahead; /* set by the kernel's chooser */
+    /* Set by the kernel's chooser. */
+    int n_units, n_tiles, n_splits, n_stages;
+    uint32_t used_inverse; /* 2^31 / n_used */
 } product_args;
 
 /* `n_passes` is the bucket's rows, or its most batches of experts. */
-kernel_launch matvec_kernel(product_args *a, tensor_type type, int n_passes);
+kernel_launch matvec_kernel(product_args *a, tensor_type type, int n_passes, const gpu_traits *gpu);
 kernel_launch matmul_kernel(product_args *a, tensor_type type, int n_passes, const gpu_traits *gpu);
 int matmul_batch_rows(const gpu_traits *gpu);
 
@@ -205,10 +209,11 @@ typedef struct {
     device_norm norm;
     device_rows out;
     float *mix;
-    int n_chunks, n_rounds, max_rows;
+    int n_chunks, n_rounds;
     float hc_eps;
 } hc_mix_args;
-kernel_launch hc_mix_kernel(const hc_mix_args *a);
+kernel_launch hc_mix_kernel(const hc_mix_args *a, int max_rows); /* writes `out` */
+kernel_launch sinkhorn_kernel(int max_rows); /* writes `mix` */
 
 /* ---- Cache rows: cache_rows.cu ---- */
 

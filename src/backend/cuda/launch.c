@@ -7,7 +7,7 @@
 cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream, bool overlap)
 {
     /* Kernels share a multiprocessor only if they divide its L1 and shared memory alike. */
-    int shared_percent = overlap ? tune("CARVE", 57) : cudaSharedmemCarveoutDefault;
+    int shared_percent = overlap ? tune("CARVE", 100) : cudaSharedmemCarveoutDefault;
     cudaError_t status = cudaFuncSetAttribute(
         kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes);
     if (status != cudaSuccess)

@@ -52,7 +52,6 @@ static const char *problem(const plan *p, const op *o)
                    ? "up to 512 experts, and 16 a token"
                    : NULL;
     case OP_NORM:
-    case OP_GATHER:
         return width % 4 != 0 ? "a width that is a multiple of 4" : NULL;
     case OP_HC_PRE:
     case OP_HC_POST:

@@ -15,11 +15,11 @@ enum {
 
 static weight_form form_of(const op *o, const tensor *t)
 {
-    if (o->kind == OP_EMBED || o->kind == OP_PROJECT || o->kind == OP_FFN || o->kind == OP_EXPERTS)
+    if (o->kind == OP_PROJECT || o->kind == OP_FFN || o->kind == OP_EXPERTS)
         return FORM_TILES;
     if (o->kind == OP_HC_PRE && t == o->hc_pre.fn)
         return FORM_HALVES;
-    return t->type == TYPE_I32 ? FORM_INTEGERS : FORM_FLOATS;
+    return o->kind == OP_EMBED || t->type == TYPE_I32 ? FORM_STORED : FORM_FLOATS;
 }
 
 static int compare_weights(const void *left, const void *right)
@@ -60,6 +60,8 @@ static size_t device_bytes(const device_weight *w)
     const tensor *t = w->source;
     if (w->form == FORM_TILES)
         return tiled_matrix_bytes(t) * (size_t)t->n_matrices;
+    if (w->form == FORM_STORED)
+        return t->size_bytes;
     return (size_t)(t->n_columns * t->n_rows * t->n_matrices) * element_bytes(w->form);
 }
 
@@ -131,6 +133,8 @@ static size_t piece_bytes(const device_weight *w)
         size_t pair_bytes = PAIR_ROWS * w->source->row_bytes;
         return PIECE_BYTES / pair_bytes * pair_bytes;
     }
+    if (w->form == FORM_STORED)
+        return PIECE_BYTES;
     const type_info *type = type_lookup(w->source->type);
     return PIECE_BYTES / 2 / sizeof(float) / (size_t)type->block_values * (size_t)type->block_bytes;
 }
@@ -151,43 +155,48 @@ static bool take_piece(upload *u, piece *next, uint64_t *taken_bytes)
     return found;
 }
 
-static bool send_tiles(const uploader *me, piece p, cudaStream_t stream, error *err)
+static bool send(void *to, const void *from, size_t size_bytes, cudaStream_t stream, error *err)
+{
+    return cuda_ok(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyHostToDevice, stream),
+                   "copying the weights", err);
+}
+
+static bool send_tiles(const uploader *me, piece p, uint8_t *to, cudaStream_t stream, error *err)
 {
     const tensor *t = p.weight->source;
     repack_args args = {.source = me->staging,
-                        .tiles = me->shared->store->memory + p.weight->offset +
-                                 p.offset / t->row_bytes * tiled_row_bytes(t),
+                        .tiles = to + p.offset / t->row_bytes * tiled_row_bytes(t),
                         .type = t->type,
                         .row_bytes = t->row_bytes,
                         .n_rows = (int)(p.size_bytes / t->row_bytes),
                         .n_columns = (int)t->n_columns};
-    return tensor_read(t, p.offset, p.size_bytes, me->pinned, err) &&
-           cuda_ok(cudaMemcpyAsync(me->staging, me->pinned, p.size_bytes, cudaMemcpyHostToDevice,
-                                   stream),
-                   "copying the weights", err) &&
+    return send(me->staging, me->pinned, p.size_bytes, stream, err) &&
            cuda_ok(launch_kernel(repack_kernel(&args), &args, stream, false),
                    "repacking the weights", err);
 }
 
-static bool send_plain(const uploader *me, piece p, cudaStream_t stream, error *err)
+static bool send_decoded(const uploader *me, piece p, uint8_t *to, cudaStream_t stream, error *err)
 {
-    const tensor *t = p.weight->source;
-    const type_info *type = type_lookup(t->type);
+    const type_info *type = type_lookup(p.weight->source->type);
     weight_form form = p.weight->form;
     size_t first = p.offset / (size_t)type->block_bytes * (size_t)type->block_values;
     size_t n = p.size_bytes / (size_t)type->block_bytes * (size_t)type->block_values;
-    void *ready = me->pinned;
     float *floats = (void *)(me->pinned + PIECE_BYTES / 2);
-    if (!tensor_read(t, p.offset, p.size_bytes, ready, err))
-        return false;
-    if (form != FORM_INTEGERS)
-        type_decode(t->type, ready, floats, n);
+    type_decode(p.weight->source->type, me->pinned, floats, n);
     for (size_t i = 0; form == FORM_HALVES && i < n; i++)
         half_store(me->pinned + 2 * i, floats[i]);
-    uint8_t *to = me->shared->store->memory + p.weight->offset + first * element_bytes(form);
-    return cuda_ok(cudaMemcpyAsync(to, form == FORM_FLOATS ? floats : ready,
-                                   n * element_bytes(form), cudaMemcpyHostToDevice, stream),
-                   "copying the weights", err);
+    return send(to + first * element_bytes(form), form == FORM_HALVES ? me->pinned : (void *)floats,
+                n * element_bytes(form), stream, err);
+}
+
+static bool send_piece(const uploader *me, piece p, cudaStream_t stream, error *err)
+{
+    uint8_t *to = me->shared->store->memory + p.weight->offset;
+    if (!tensor_read(p.weight->source, p.offset, p.size_bytes, me->pinned, err))
+        return false;
+    if (p.weight->form == FORM_STORED)
+        return send(to + p.offset, me->pinned, p.size_bytes, stream, err);
+    return (p.weight->form == FORM_TILES ? send_tiles : send_decoded)(me, p, to, stream, err);
 }
 
 static void *run_uploader(void *context)
@@ -201,7 +210,7 @@ static void *run_uploader(void *context)
     piece next;
     uint64_t taken_bytes = 0;
     while (ok && take_piece(u, &next, &taken_bytes)) {
-        ok = (next.weight->form == FORM_TILES ? send_tiles : send_plain)(me, next, stream, &err) &&
+        ok = send_piece(me, next, stream, &err) &&
              cuda_ok(cudaStreamSynchronize(stream), "copying the weights", &err);
         if (ok && !progress_report(me->report, taken_bytes - next.size_bytes, u->total_bytes))
             ok = error_set(&err, ERR_CANCELLED, "loading was cancelled");

@@ -51,17 +51,15 @@ struct PackedPiece {
     {
         is_rotary = 16 * piece >= N_CODES;
         first = at<uint4>(row + (is_rotary ? 32 * piece - N_CODES : 16 * piece));
-        if (is_rotary)
-            second = at<uint4>(row + 32 * piece - N_CODES + 16);
-        else
-            second.x = row[HEAD_WIDTH + ROTARY_WIDTH + 16 * piece / FP8_BLOCK];
+        second = at<uint4>(row + (is_rotary ? 32 * piece - N_CODES + 16 : HEAD_WIDTH + ROTARY_WIDTH));
+        block = 16 * piece / FP8_BLOCK;
     }
 
     /* Moved into a half float, an E4M3 code is 2^8 too small. */
     DEVICE void unpack(uint4 *to) const
     {
         uint32_t pairs[8];
-        half2 scale = power_of_two(second.x, 8);
+        half2 scale = power_of_two(__byte_perm(second.x, second.y, block) & 255, 8);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             uint32_t high = __byte_perm(word_of(first, i / 2), 0, i % 2 ? 0x3424 : 0x1404);
@@ -71,7 +69,8 @@ struct PackedPiece {
         to[1] = is_rotary ? second : uint4{pairs[4], pairs[5], pairs[6], pairs[7]};
     }
 
-    uint4 first, second;
+    uint4 first, second; /* codes and the row's scales, or rotary values */
+    int block;
     bool is_rotary;
 };
 
@@ -111,9 +110,17 @@ class HeadSlice
         return n >= (WIDTH - ROTARY_WIDTH) / 8 && slice == SLICES - 1;
     }
 
+    /* All at once and by every warp: loads inside the branches would each be waited for. */
+    DEVICE void load_rotations()
+    {
+#pragma unroll
+        for (int i = 0; i < ROTARY_WIDTH / 8; i++)
+            rotations[i] = a.rotations[row * (ROTARY_WIDTH / 2) + 4 * i + t];
+    }
+
     DEVICE rotation rotation_of(int n) const
     {
-        return a.rotations[row * (ROTARY_WIDTH / 2) + 4 * (n - (WIDTH - ROTARY_WIDTH) / 8) + t];
+        return rotations[n % (ROTARY_WIDTH / 8)];
     }
 
     /* Rotates the queries, and finds the factor that stands for their norm. Has a barrier. */
@@ -181,6 +188,7 @@ class HeadSlice
     const attend_args &a;
     int row, slice, t, n_heads, heads[2];
     uint32_t queries[WIDTH / 16][4];
+    rotation rotations[ROTARY_WIDTH / 8];
     float sums[WIDTH / 8][4] = {};
     float factors[2], peaks[2] = {-INFINITY, -INFINITY}, totals[2] = {}; /* totals: of this lane */
 
@@ -267,6 +275,7 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
 
     /* In the order of the matrix kernels, pairs n, n + 4, n + 8 and n + 12 are neighbours. */
     HeadSlice<4> heads(a, row, 64 * blockIdx.y);
+    heads.load_rotations();
 #pragma unroll
     for (int i = 0; i < 16; i++) {
         int half = i % 2, n = i / 8 * 16 + i / 2 % 4;
@@ -284,6 +293,7 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
         heads.attend(shared_address(shared) + tile % 2 * TILE_BYTES, list.length - tile * TILE_ROWS);
     }
 
+    heads.load_rotations();
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         float sink = exp2f(LOG2_E * a.sinks[min(heads.heads[half], heads.n_heads - 1)] - heads.peaks[half]);
@@ -329,6 +339,7 @@ static __global__ void __launch_bounds__(THREADS, 2) attend_decode(KERNEL_ARGS(a
             pieces[i].load(from, piece + 8 * i);
     };
     HeadSlice<1> heads(a, row, 16 * blockIdx.x);
+    heads.load_rotations();
 #pragma unroll
     for (int i = 0; i < 16; i++)
         heads.query(i % 2, i / 2) =

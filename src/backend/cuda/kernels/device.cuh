@@ -24,16 +24,19 @@ class Turn
 #ifdef TUNING
         stamp(0, false);
 #endif
+#if __CUDA_ARCH__ >= 900
+        if (!header.joins) /* the load is there to drop stale lines from L1, as a wait would */
+            asm volatile("griddepcontrol.launch_dependents;\n"
+                         "{ .reg .b32 unused; ld.acquire.gpu.global.b32 unused, [%0]; }" ::"l"(header.count)
+                         : "memory");
+#endif
     }
 
     DEVICE void begin() const
     {
 #if __CUDA_ARCH__ >= 900
         if (header.joins)
-            asm volatile("griddepcontrol.wait;" ::: "memory");
-        asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-        if (!header.joins) /* drops stale lines from L1 */
-            asm volatile("fence.acq_rel.gpu;" ::: "memory");
+            asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 #ifdef TUNING
         stamp(1, false);
@@ -334,16 +337,4 @@ DEVICE uint4 load_matrices_transposed(uint32_t address)
                  : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
                  : "r"(address));
     return m;
-}
-
-/* Called by a whole warp, with a range that is aligned to 16 bytes. */
-DEVICE void prefetch_to_l2(const uint8_t *from, int size_bytes)
-{
-#if __CUDA_ARCH__ >= 900
-    if (lane_id() == 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size_bytes));
-#else
-    for (int offset = 128 * lane_id(); offset < size_bytes; offset += 128 * 32)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(from + offset));
-#endif
 }

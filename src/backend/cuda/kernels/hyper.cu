@@ -1,5 +1,5 @@
 /* Hyper-connections. One kernel updates the streams and, while they are in registers, multiplies
- * them by the next `fn`; a second adds up those sums, mixes the streams and runs Sinkhorn. */
+ * them by the next `fn`. From those sums a second mixes the streams, and a third runs Sinkhorn. */
 #include "device.cuh"
 
 constexpr int UPDATE_WARPS = 8;
@@ -132,11 +132,13 @@ DEVICE float reciprocal(float x)
 }
 
 /* The rounds are one long dependent chain, which is shortest with all 16 values in each lane. */
-DEVICE void sinkhorn(const hc_mix_args &a, int row, const Turn &turn)
+static __global__ void sinkhorn(KERNEL_ARGS(hc_mix_args) a)
 {
+    Turn turn(a.header);
+    int row = blockIdx.x * SINKHORN_ROWS + warp_id();
     int index = min(lane_id(), FN_ROWS - 1);
     float scale = a.scale[index < 2 * HC_STREAMS ? 1 : 2], base = a.base[index];
-    bool wanted = row < *a.header.count && warp_id() < SINKHORN_ROWS;
+    bool wanted = row < *a.header.count;
     turn.begin();
     if (!wanted)
         return;
@@ -205,16 +207,12 @@ DEVICE float4 stream_weights(const hc_mix_args &a, int row, float scale, float4 
             sigmoid(m.w) + a.hc_eps};
 }
 
-/* A block for each row, then those that run Sinkhorn. */
+/* A block for each row. */
 template <int SWEEPS>
 static __global__ void __launch_bounds__(MIX_THREADS, SWEEPS > 2 ? 1 : 2) hc_mix(KERNEL_ARGS(hc_mix_args) a)
 {
     Turn turn(a.header);
     int row = blockIdx.x;
-    if (row >= a.max_rows) {
-        sinkhorn(a, (row - a.max_rows) * SINKHORN_ROWS + warp_id(), turn);
-        return;
-    }
     int width = a.out.width;
     int columns[SWEEPS];
     float4 norm_weights[SWEEPS];
@@ -256,9 +254,13 @@ kernel_launch hc_update_kernel(const hc_update_args *a, int max_rows)
     return launch_of(hc_update, grid, 32 * UPDATE_WARPS);
 }
 
-kernel_launch hc_mix_kernel(const hc_mix_args *a)
+kernel_launch hc_mix_kernel(const hc_mix_args *a, int max_rows)
 {
     static_assert(4 * 4 * MIX_THREADS == MAX_ROW_WIDTH, "");
-    int n_blocks = a->max_rows + (a->mix ? DIV_UP(a->max_rows, SINKHORN_ROWS) : 0);
-    return launch_of(a->out.width > MAX_ROW_WIDTH / 2 ? hc_mix<4> : hc_mix<2>, n_blocks, MIX_THREADS);
+    return launch_of(a->out.width > MAX_ROW_WIDTH / 2 ? hc_mix<4> : hc_mix<2>, max_rows, MIX_THREADS);
+}
+
+kernel_launch sinkhorn_kernel(int max_rows)
+{
+    return launch_of(sinkhorn, DIV_UP(max_rows, SINKHORN_ROWS), 32 * SINKHORN_ROWS);
 }

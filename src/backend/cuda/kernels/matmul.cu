@@ -10,6 +10,41 @@ constexpr int SUM_STRIDE = 2 * HALF_ROWS + 4; /* padded against bank conflicts *
 /* Blocks that run at the same time cover this many passes, so both operands stay in L2. */
 constexpr int PASSES_TOGETHER = 8;
 
+/* Walks along a strip, with its loads one slab ahead of what it decodes. */
+template <typename Type>
+class StripReader
+{
+  public:
+    DEVICE void open(const uint8_t *first_tile)
+    {
+        tile = first_tile;
+        next_head = Type::load_head(tile, 0, lane_id());
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++)
+            codes[quarter] = Type::load_codes(tile, 0, lane_id(), quarter);
+    }
+
+    /* Quarters come in order. `more` says that the strip goes on after this slab. */
+    DEVICE Fragments read(int slab, int quarter, bool more, const uint4 *table)
+    {
+        if (quarter == 0) {
+            head = next_head;
+            tile += slab * Type::TILE_BYTES;
+            if (more)
+                next_head = Type::load_head(tile, slab ^ 1, lane_id());
+        }
+        Fragments f = decode_quarter<Type>(head, codes[quarter], quarter, table);
+        if (more)
+            codes[quarter] = Type::load_codes(tile, slab ^ 1, lane_id(), quarter);
+        return f;
+    }
+
+  private:
+    const uint8_t *tile;
+    typename Type::Head head, next_head;
+    typename Type::Codes codes[4];
+};
+
 /* Leaves the sums in `shared`, as [row][SUM_STRIDE]. */
 template <typename Type, int PANELS>
 DEVICE void multiply(const product_args &a, const Pass &pass, const Unit &unit, const int *in_rows,
@@ -17,7 +52,7 @@ DEVICE void multiply(const product_args &a, const Pass &pass, const Unit &unit, 
 {
     constexpr int STAGE_BYTES = PANELS * PANEL_BYTES;
     uint4 *table = reinterpret_cast<uint4 *>(shared + STAGES * STAGE_BYTES);
-    int n_slabs = unit.n_columns / SLAB_COLUMNS;
+    int n_slabs = 2 * unit.n_tiles;
     int copy_row = threadIdx.x / 16, piece = threadIdx.x % 16;
     const half *columns = &at<half>(a.in.data, unit.first_column + 8 * piece);
     auto fetch = [&](int slab, int stage) {
@@ -152,7 +187,7 @@ int matmul_batch_rows(const gpu_traits *gpu)
 kernel_launch matmul_kernel(product_args *a, tensor_type type, int n_passes, const gpu_traits *gpu)
 {
     int n_rows = matmul_batch_rows(gpu);
-    number_units(a, HALF_ROWS);
+    divide_work(a, HALF_ROWS);
     if (!a->lists.batches)
         n_passes = DIV_UP(n_passes, n_rows);
     dim3 grid(MIN_OF(n_passes, PASSES_TOGETHER), a->n_units, DIV_UP(n_passes, PASSES_TOGETHER));

@@ -15,7 +15,7 @@ class Pass
         if (a.lists.batches) {
             int4 batch = __ldcg(reinterpret_cast<const int4 *>(a.lists.batches) + index);
             bool exists = index < __ldcg(a.lists.n_batches);
-            expert = batch.x;
+            expert = __shfl_sync(ALL_LANES, batch.x, 0);
             first = batch.y;
             n_rows = exists ? batch.z : 0;
         } else {
@@ -33,7 +33,7 @@ class Pass
 
     DEVICE int in_row(int out_row) const
     {
-        return a.lists.batches && !a.choice_weights ? out_row / a.lists.n_used : out_row;
+        return a.lists.batches && !a.choice_weights ? __umulhi(2 * out_row + 1, a.used_inverse) : out_row;
     }
 
     int n_rows, expert = 0;
@@ -50,21 +50,21 @@ class Unit
     DEVICE Unit(const product_args &a, int index, int half_rows) : a(a), half_rows(half_rows)
     {
         part = a.n_parts - 1;
+#pragma unroll 1
         while (index < a.parts[part].first_unit)
             part--;
         index -= a.parts[part].first_unit;
         int span = a.up_tiles ? half_rows : 2 * half_rows;
         first = index * span;
         end = a.parts[part].out.width;
-        n_columns = a.in.width;
+        n_tiles = a.n_tiles;
         if (a.n_groups > 1) {
             int group_rows = end / a.n_groups;
             int group_units = DIV_UP(group_rows, span);
             int group = index / group_units;
             first = group * group_rows + index % group_units * span;
             end = (group + 1) * group_rows;
-            n_columns /= a.n_groups;
-            first_column = group * n_columns;
+            first_column = group * n_tiles * TILE_COLUMNS;
         }
         end = min(end, first + span);
     }
@@ -74,12 +74,12 @@ class Unit
     DEVICE const uint8_t *strip(int expert, int half, int index) const
     {
         int row = min(first + index * STRIP_ROWS + (a.up_tiles ? 0 : half * half_rows), end - 1);
-        size_t tile = (size_t)(row / STRIP_ROWS) * (n_columns / TILE_COLUMNS);
+        size_t tile = (unsigned)row / STRIP_ROWS * n_tiles;
         return (half && a.up_tiles ? a.up_tiles : a.parts[part].tiles) + expert * a.expert_bytes +
                tile * Type::TILE_BYTES;
     }
 
-    int part, first, end, n_columns, first_column = 0;
+    int part, first, end, n_tiles, first_column = 0;
 
   private:
     const product_args &a;
@@ -96,8 +96,10 @@ DEVICE float finish_sum(const product_args &a, size_t out_row, int column, float
     return sum;
 }
 
-static void number_units(product_args *a, int half_rows)
+static void divide_work(product_args *a, int half_rows)
 {
+    a->n_tiles = a->in.width / a->n_groups / TILE_COLUMNS;
+    a->used_inverse = a->lists.batches ? (1U << 31) / a->lists.n_used : 0;
     int span = a->up_tiles ? half_rows : 2 * half_rows;
     a->n_units = 0;
     for (int i = 0; i < a->n_parts; i++) {

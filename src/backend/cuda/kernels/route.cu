@@ -9,102 +9,133 @@ DEVICE float affinity(float score)
     return sqrtf(score > 20 ? score : log1pf(expf(score)));
 }
 
-/* Lane k returns the k-th best expert. */
-DEVICE int best_experts(const float *ranks, int n_experts, int n_used)
+/* Lane k returns the k-th best expert, and its affinity. Each lane ranks PER_LANE experts. */
+template <int PER_LANE>
+DEVICE int best_experts(const route_args &a, const float *scores, const float bias[PER_LANE],
+                        float *weight)
 {
-    uint32_t keys[MAX_EXPERTS / 32];
+    float affinities[PER_LANE];
+    uint32_t keys[PER_LANE];
 #pragma unroll
-    for (int i = 0; i < MAX_EXPERTS / 32; i++) {
-        int expert = 32 * i + lane_id();
-        keys[i] = expert < n_experts ? max(sort_key(ranks[expert]), 1U) : 0;
+    for (int i = 0; i < PER_LANE; i++)
+        affinities[i] = scores[min(32 * i + lane_id(), a.n_experts - 1)];
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+        affinities[i] = affinity(affinities[i]);
+        keys[i] = 32 * i + lane_id() < a.n_experts ? max(sort_key(affinities[i] + bias[i]), 1U) : 0;
     }
     int mine = 0;
-    for (int k = 0; k < n_used; k++) {
+    for (int k = 0; k < a.lists.n_used; k++) {
         uint32_t key = 0;
         int expert = 0;
+        float chosen = 0;
 #pragma unroll
-        for (int i = 0; i < MAX_EXPERTS / 32; i++)
+        for (int i = 0; i < PER_LANE; i++)
             if (keys[i] > key) {
                 key = keys[i];
                 expert = 32 * i + lane_id();
+                chosen = affinities[i];
             }
         bool is_best = key == __reduce_max_sync(ALL_LANES, key);
         expert = __reduce_min_sync(ALL_LANES, is_best ? expert : MAX_EXPERTS);
+        chosen = __shfl_sync(ALL_LANES, chosen, expert % 32);
 #pragma unroll
-        for (int i = 0; i < MAX_EXPERTS / 32; i++)
+        for (int i = 0; i < PER_LANE; i++)
             keys[i] = 32 * i + lane_id() == expert ? 0 : keys[i];
-        mine = lane_id() == k ? expert : mine;
+        if (lane_id() == k) {
+            mine = expert;
+            *weight = chosen;
+        }
     }
     return mine;
 }
 
-/* A thread for each expert finds the ranks, then a warp for each row chooses. */
-DEVICE void choose(const route_args &a, int first_row, int n_rows, float bias)
+/* By a warp. Lane k returns the k-th choice. */
+template <int PER_LANE>
+DEVICE int choose(const route_args &a, int row, const float bias[PER_LANE])
 {
-    __shared__ float ranks[DECODE_ROWS][MAX_EXPERTS];
-    const float *scores = a.scores + (size_t)first_row * a.n_experts;
-    if (!a.table && threadIdx.x < a.n_experts) {
-#pragma unroll 4
-        for (int i = 0; i < n_rows; i++)
-            ranks[i][threadIdx.x] = affinity(scores[i * a.n_experts + threadIdx.x]) + bias;
-    }
-    __syncthreads();
-    if (warp_id() >= n_rows)
-        return;
-    int row = first_row + warp_id();
+    const float *scores = a.scores + (size_t)row * a.n_experts;
     int n_used = a.lists.n_used;
     bool used = lane_id() < n_used;
     int expert = 0;
-    if (!a.table)
-        expert = best_experts(ranks[warp_id()], a.n_experts, n_used);
-    else if (used)
+    float weight = 0;
+    if (!a.table) {
+        expert = best_experts<PER_LANE>(a, scores, bias, &weight);
+    } else if (used) {
         expert = a.table[a.header.rows[row].token * n_used + lane_id()];
-    float weight = used ? affinity(scores[warp_id() * a.n_experts + expert]) : 0;
+        weight = affinity(scores[expert]);
+    }
     weight = a.scale * weight / (lanes_sum<MAX_EXPERTS_USED>(weight) + 1e-20F);
     if (used) {
         a.ids[row * n_used + lane_id()] = expert;
         a.weights[row * n_used + lane_id()] = weight;
     }
+    return expert;
 }
 
-/* The order within an expert varies from run to run, which no result depends on. */
-DEVICE void sort_choices(const route_args &a, int n_choices)
+/* Thread e has the count of expert e. Returns where its choices start. */
+DEVICE int make_batches(const route_args &a, int count)
 {
-    __shared__ int counts[MAX_EXPERTS];
-    counts[threadIdx.x] = 0;
-    __syncthreads();
-    for (int choice = threadIdx.x; choice < n_choices; choice += THREADS)
-        atomicAdd(&counts[a.ids[choice]], 1);
-    __syncthreads();
-    int count = counts[threadIdx.x];
-    int n_batches = DIV_UP(count, a.batch_rows);
+    int n_batches = (count + a.batch_rows - 1) >> (__ffs(a.batch_rows) - 1);
     unsigned before = block_prefix(n_batches << 19 | count); /* both sums in one */
     int first = before & 0x7ffff, first_batch = before >> 19;
-    counts[threadIdx.x] = first;
     for (int i = 0; i < n_batches; i++)
         a.lists.batches[first_batch + i] = {(int)threadIdx.x, first + i * a.batch_rows,
                                             min(a.batch_rows, count - i * a.batch_rows), 0};
     if (threadIdx.x == THREADS - 1)
         *a.lists.n_batches = first_batch + n_batches;
+    return first;
+}
+
+/* The order within an expert varies from run to run, which no result depends on. */
+static __global__ void sort_choices(KERNEL_ARGS(route_args) a)
+{
+    __shared__ int counts[MAX_EXPERTS];
+    Turn turn(a.header);
+    int n_choices = *a.header.count * a.lists.n_used;
+    counts[threadIdx.x] = 0;
+    __syncthreads();
+    turn.begin();
+#pragma unroll 8
+    for (int choice = threadIdx.x; choice < n_choices; choice += THREADS)
+        atomicAdd(&counts[a.ids[choice]], 1);
+    __syncthreads();
+    counts[threadIdx.x] = make_batches(a, counts[threadIdx.x]);
     __syncthreads();
     for (int choice = threadIdx.x; choice < n_choices; choice += THREADS)
         a.lists.choices[atomicAdd(&counts[a.ids[choice]], 1)] = choice;
 }
 
-static __global__ void __launch_bounds__(THREADS, 3) route(KERNEL_ARGS(route_args) a)
+template <int PER_LANE>
+static __global__ void __launch_bounds__(THREADS) route(KERNEL_ARGS(route_args) a)
 {
+    __shared__ int counts[MAX_EXPERTS];
     Turn turn(a.header);
-    int count = *a.header.count;
-    float bias = a.bias && threadIdx.x < a.n_experts ? a.bias[threadIdx.x] : 0;
+    int row = blockIdx.x * DECODE_ROWS + warp_id();
+    bool wanted = row < *a.header.count;
+    float bias[PER_LANE];
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++)
+        bias[i] = a.bias ? a.bias[min(32 * i + lane_id(), a.n_experts - 1)] : 0;
+    counts[threadIdx.x] = 0;
+    __syncthreads();
     turn.begin();
-    int first_row = blockIdx.x * DECODE_ROWS;
-    if (a.scores)
-        choose(a, first_row, min(count - first_row, DECODE_ROWS), bias);
-    if (a.batch_rows)
-        sort_choices(a, count * a.lists.n_used);
+    int expert = wanted ? choose<PER_LANE>(a, row, bias) : 0;
+    if (!a.batch_rows)
+        return;
+    bool used = wanted && lane_id() < a.lists.n_used;
+    int rank = used ? atomicAdd(&counts[expert], 1) : 0;
+    __syncthreads();
+    counts[threadIdx.x] = make_batches(a, counts[threadIdx.x]);
+    __syncthreads();
+    if (used)
+        a.lists.choices[counts[expert] + rank] = row * a.lists.n_used + lane_id();
 }
 
 kernel_launch route_kernel(const route_args *a, int max_rows)
 {
-    return launch_of(route, a->batch_rows ? 1 : DIV_UP(max_rows, DECODE_ROWS), THREADS);
+    if (!a->scores)
+        return launch_of(sort_choices, 1, THREADS);
+    return launch_of(a->n_experts > 256 ? route<16> : route<8>, DIV_UP(max_rows, DECODE_ROWS),
+                     THREADS);
 }

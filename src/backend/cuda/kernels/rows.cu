@@ -31,8 +31,11 @@ static __global__ void copy_rows(KERNEL_ARGS(copy_args) a)
     bool wanted = blockIdx.x < *a.header.count && column < a.out.width;
     int from = a.picks && wanted ? a.picks[blockIdx.x] : blockIdx.x;
     turn.begin();
-    if (wanted)
+    if (wanted && a.out.width % 4 == 0)
         store4(a.out, blockIdx.x, column, load_branch(a.branch, from, a.out.width, column));
+    else if (wanted) /* experts never have such a width */
+        for (int i = column; i < min(column + 4, a.out.width); i++)
+            store1(a.out, blockIdx.x, i, a.branch.y[(size_t)from * a.out.width + i]);
 }
 
 constexpr int ARGMAX_THREADS = 1024;

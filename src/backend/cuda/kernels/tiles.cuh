@@ -14,22 +14,6 @@
 
 #include "device.cuh"
 
-/* Weights pass through once, so they must not push the activations out of L1. */
-DEVICE uint4 load_once(const uint8_t *plane, int lane)
-{
-    uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(plane + 16 * lane));
-    return v;
-}
-
-template <typename T>
-DEVICE T load_field(const uint8_t *plane, int index)
-{
-    return __ldg(reinterpret_cast<const T *>(plane) + index);
-}
-
 DEVICE uint32_t read_bytes(const uint8_t *bytes, int n)
 {
     uint32_t word = 0;
@@ -101,7 +85,7 @@ struct TileType {
         return {};
     }
 
-    /* By the whole block, before a barrier. */
+    /* By a block of 256 threads, before a barrier. */
     static DEVICE void fill_table(uint4 *) {}
 };
 
@@ -113,7 +97,7 @@ struct F16 : TileType<8192> {
     static DEVICE Codes load_codes(const uint8_t *tile, int slab, int lane, int quarter)
     {
         const uint8_t *planes = tile + 4096 * slab + 1024 * quarter;
-        return {{load_once(planes, lane), load_once(planes + 512, lane)}};
+        return {{at<uint4>(planes, lane), at<uint4>(planes + 512, lane)}};
     }
 
     static DEVICE void decode(Head, const Codes &c, int row, int, const uint4 *, uint32_t out[4])
@@ -145,12 +129,12 @@ struct Q8_0 : TileType<4352> {
 
     static DEVICE Head load_head(const uint8_t *tile, int slab, int lane)
     {
-        return load_field<uint32_t>(tile + 2176 * slab + 2048, lane);
+        return at<uint32_t>(tile + 2176 * slab + 2048, lane);
     }
 
     static DEVICE Codes load_codes(const uint8_t *tile, int slab, int lane, int quarter)
     {
-        return load_once(tile + 2176 * slab + 512 * quarter, lane);
+        return at<uint4>(tile + 2176 * slab + 512 * quarter, lane);
     }
 
     static DEVICE void decode(Head scales, const Codes &c, int row, int, const uint4 *,
@@ -175,7 +159,7 @@ struct Q8_0 : TileType<4352> {
     }
 };
 
-static __device__ const uint8_t iq2_grid[256][8] = {
+static __device__ const uint8_t iq2_grid[256][8] __align__(8) = {
 #include "gguf/iq2_xxs_grid.inc"
 };
 
@@ -192,20 +176,22 @@ struct IQ2_XXS : TileType<1056> {
 
     static DEVICE Head load_head(const uint8_t *tile, int slab, int lane)
     {
-        return {load_once(tile + 512 * slab, lane), load_field<uint32_t>(tile + 1024, lane / 4)};
+        return {at<uint4>(tile + 512 * slab, lane), at<uint32_t>(tile + 1024, lane / 4)};
     }
 
     static DEVICE void fill_table(uint4 *table)
     {
-        for (int index = threadIdx.x; index < 256; index += blockDim.x) {
+            int index = threadIdx.x;
+            uint2 bytes = at<uint2>(iq2_grid, index);
             uint32_t pairs[4];
 #pragma unroll
-            for (int i = 0; i < 4; i++)
-                pairs[i] = to_halves({iq2_grid[index][2 * i] / 8.0F, iq2_grid[index][2 * i + 1] / 8.0F});
+            for (int i = 0; i < 4; i++) {
+                uint32_t pair = __byte_perm(bytes.x, bytes.y, 0x100 + 0x202 * i);
+                pairs[i] = as_bits(fields_to_halves<6>(pair, 0) * __float2half2_rn(0.125F));
+            }
 #pragma unroll
             for (int copy = 0; copy < 8; copy++)
                 table[8 * index + (index + copy) % 8] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-        }
     }
 
     static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *table,
@@ -265,9 +251,9 @@ struct Q2_K : TileType<1344> {
 
     static DEVICE Head load_head(const uint8_t *tile, int slab, int lane)
     {
-        return {load_once(tile + 512 * slab, lane),
-                load_field<uint32_t>(tile + 1024 + 128 * slab, lane),
-                load_field<uint2>(tile + 1280, lane / 4)};
+        return {at<uint4>(tile + 512 * slab, lane),
+                at<uint32_t>(tile + 1024 + 128 * slab, lane),
+                at<uint2>(tile + 1280, lane / 4)};
     }
 
     static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *,
@@ -313,10 +299,10 @@ struct Q4_K : TileType<2304> {
 
     static DEVICE Head load_head(const uint8_t *tile, int slab, int lane)
     {
-        return {{load_once(tile + 1024 * slab, lane), load_once(tile + 1024 * slab + 512, lane)},
-                load_field<uint16_t>(tile + 2048 + 64 * slab, lane),
-                load_field<uint8_t>(tile + 2176 + 32 * slab, lane),
-                load_field<uint2>(tile + 2240, lane / 4)};
+        return {{at<uint4>(tile + 1024 * slab, lane), at<uint4>(tile + 1024 * slab + 512, lane)},
+                at<uint16_t>(tile + 2048 + 64 * slab, lane),
+                at<uint8_t>(tile + 2176 + 32 * slab, lane),
+                at<uint2>(tile + 2240, lane / 4)};
     }
 
     static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *,
@@ -330,15 +316,21 @@ struct Q4_K : TileType<2304> {
                                      row ? head.factors.y : head.factors.x, fields);
     }
 
+    /* The scale of group j of a block in the file, and above it the minimum. */
+    static DEVICE uint32_t stored_fields(const uint8_t *block, int j)
+    {
+        const uint8_t *s = block + 4;
+        uint32_t scale = j < 4 ? s[j] & 63 : (s[j + 4] & 15) | (s[j - 4] >> 6) << 4;
+        uint32_t minimum = j < 4 ? s[j + 4] & 63 : s[j + 4] >> 4 | (s[j] >> 6) << 4;
+        return scale | minimum << 6;
+    }
+
     static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
     {
         int j = 4 * slab + lane % 4;
         uint32_t scales = 0;
         for (int row = 0; row < 2; row++) {
-            const uint8_t *s = rows[row] + 4;
-            uint32_t scale = j < 4 ? s[j] & 63 : (s[j + 4] & 15) | (s[j - 4] >> 6) << 4;
-            uint32_t minimum = j < 4 ? s[j + 4] & 63 : s[j + 4] >> 4 | (s[j] >> 6) << 4;
-            scales |= (scale | minimum << 6) << 12 * row;
+            scales |= stored_fields(rows[row], j) << 12 * row;
             for (int quarter = 0; quarter < 4; quarter++) {
                 uint32_t codes = 0;
                 for (int i = 0; i < 8; i++) {
@@ -364,8 +356,8 @@ struct MXFP4 : TileType<2176> {
 
     static DEVICE Head load_head(const uint8_t *tile, int slab, int lane)
     {
-        return {{load_once(tile + 1024 * slab, lane), load_once(tile + 1024 * slab + 512, lane)},
-                load_field<uint16_t>(tile + 2048 + 64 * slab, lane)};
+        return {{at<uint4>(tile + 1024 * slab, lane), at<uint4>(tile + 1024 * slab + 512, lane)},
+                at<uint16_t>(tile + 2048 + 64 * slab, lane)};
     }
 
     static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *,
@@ -424,39 +416,3 @@ DEVICE Fragments decode_quarter(const typename Type::Head &head, const typename 
     Type::decode(head, codes, 1, quarter, table, lower);
     return {{{upper[0], lower[0], upper[1], lower[1]}, {upper[2], lower[2], upper[3], lower[3]}}};
 }
-
-/* Walks along a strip, with its loads one slab ahead of what it decodes. */
-template <typename Type>
-class StripReader
-{
-  public:
-    DEVICE void open(const uint8_t *first_tile)
-    {
-        tile = first_tile;
-        next_head = Type::load_head(tile, 0, lane_id());
-#pragma unroll
-        for (int quarter = 0; quarter < 4; quarter++)
-            codes[quarter] = Type::load_codes(tile, 0, lane_id(), quarter);
-    }
-
-    /* Quarters come in order. `more` says that the strip goes on after this slab. */
-    DEVICE Fragments read(int slab, int quarter, bool more, const uint4 *table)
-    {
-        if (quarter == 0) {
-            head = next_head;
-            tile += slab * Type::TILE_BYTES;
-            if (more)
-                next_head = Type::load_head(tile, slab ^ 1, lane_id());
-        }
-        Fragments f = decode_quarter<Type>(head, codes[quarter], quarter, table);
-        if (more)
-            codes[quarter] = Type::load_codes(tile, slab ^ 1, lane_id(), quarter);
-        return f;
-    }
-
-    const uint8_t *tile;
-
-  private:
-    typename Type::Head head, next_head;
-    typename Type::Codes codes[4];
-};
