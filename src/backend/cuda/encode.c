@@ -7,6 +7,7 @@ typedef struct {
     const scratch_layout *layout;
     launcher launcher;
     int step_rows, step_outputs;
+    bool timed; /* each op must do its own work */
 
     /* Of the op in hand. */
     launch_header header;
@@ -14,11 +15,9 @@ typedef struct {
     bool many_rows; /* the matrix kernels run it */
 
     /* What earlier ops left in the work buffers. */
-    value hc_sums_of, sorted_ids, unsummed;
+    value hc_sums_of, hidden_of, sorted_ids, unsummed;
     branch_output unsummed_branch;
     const void *unpacked_window;
-    hc_mix_args late_sinkhorn;
-    int sinkhorn_rows;
 } encoder;
 
 static device_rows rows_of(const encoder *e, value v)
@@ -74,7 +73,9 @@ static const op *reader_after(const encoder *e, const op *o, op_kind kind, int i
 }
 
 #define LAUNCH(e, kernel, args, ...)                                                               \
-    launcher_add(&(e)->launcher, kernel, &(args).header, (accesses){__VA_ARGS__})
+    launcher_add(&(e)->launcher, kernel, &(args).header, (accesses){__VA_ARGS__, 0})
+#define LAUNCH_LATER(e, kernel, args, ...) \
+    launcher_hold(&(e)->launcher, kernel, &(args).header, sizeof(args), (accesses){__VA_ARGS__, 0})
 
 /* ---- Products ---- */
 
@@ -83,68 +84,109 @@ static int batch_rows(const encoder *e)
     return e->many_rows ? matmul_batch_rows(&e->gpu->traits) : VECTOR_BATCH_ROWS;
 }
 
-static void multiply(encoder *e, product_args a, const tensor *t)
+static product_part part_of(const encoder *e, const tensor *t, device_rows out)
 {
-    tensor_type type = tiled_type(t->type);
-    int n_passes = e->max_rows;
+    return (product_part){.tiles = weight(e, t, FORM_TILES), .type = tiled_type(t->type), .out = out};
+}
+
+static void multiply(encoder *e, product_args a, size_t weight_bytes)
+{
     a.header = e->header;
-    if (a.lists.batches) {
-        n_passes = most_batches(e->max_rows, a.lists.n_used, (int)t->n_matrices, batch_rows(e));
-        a.expert_bytes = tiled_matrix_bytes(t);
-        a.lists_settled = launcher_settled(&e->launcher, a.lists.n_batches);
-    }
-    accesses touched = {.reads = {a.in.data, a.lists.n_batches, a.choice_weights, a.gate_product}};
+    a.lists_settled = launcher_settled(&e->launcher, a.lists.n_batches);
+    accesses touched = {.reads = {a.in.data, a.lists.n_batches, a.choice_weights, a.gate_product},
+                        .weight_bytes = weight_bytes};
     for (int i = 0; i < a.n_parts; i++)
         touched.writes[i] = a.parts[i].out.data;
     kernel_launch kernel =
-        (e->many_rows ? matmul_kernel : matvec_kernel)(&a, type, n_passes, &e->gpu->traits);
+        (e->many_rows ? matmul_kernel : matvec_kernel)(&a, e->max_rows, &e->gpu->traits);
     launcher_add(&e->launcher, kernel, &a.header, touched);
 }
 
-/* One launch for each type among the weights. */
+static device_rows hidden_rows(const encoder *e, const op *o)
+{
+    return (device_rows){work(e, o->kind == OP_EXPERTS ? WORK_EXPERT_HIDDEN : WORK_FFN_HIDDEN),
+                         (int)o->ffn.gate->n_rows, e->many_rows ? ROWS_MATRIX : ROWS_VECTOR};
+}
+
+static bool gate_fuses(const ffn_op *ffn)
+{
+    return tiled_type(ffn->gate->type) == tiled_type(ffn->up->type);
+}
+
+static product_part gated_part(const encoder *e, const op *o)
+{
+    product_part part = part_of(e, o->ffn.gate, hidden_rows(e, o));
+    part.up_tiles = weight(e, o->ffn.up, FORM_TILES);
+    return part;
+}
+
+/* The router is too small to fill the card, and the shared expert has the same input. */
+static const op *ffn_beside(const encoder *e, const op *o)
+{
+    const op *ffn = o + 2;
+    bool found = !e->many_rows && !e->timed && reader_after(e, o, OP_ROUTE, 0) &&
+                 ffn < e->plan->ops + e->plan->n_ops && ffn->kind == OP_FFN &&
+                 ffn->in[0] == o->in[0] && gate_fuses(&ffn->ffn) && o->project.n_groups == 1 &&
+                 o->project.n_weights < OP_MAX_OUTPUTS;
+    return found ? ffn : NULL;
+}
+
+/* As few launches as the types allow. */
 static void encode_project(encoder *e, const op *o)
 {
-    const project_op *project = &o->project;
-    bool done[OP_MAX_OUTPUTS] = {0};
-    for (int first = 0; first < project->n_weights; first++) {
-        product_args a = {.in = rows_of(e, o->in[0]), .n_groups = project->n_groups};
-        tensor_type type = tiled_type(project->weights[first]->type);
-        for (int i = first; i < project->n_weights; i++) {
-            if (done[i] || tiled_type(project->weights[i]->type) != type)
-                continue;
-            done[i] = true;
-            a.parts[a.n_parts++] = (product_part){
-                .tiles = weight(e, project->weights[i], FORM_TILES), .out = rows_of(e, o->out[i])};
+    product_args all = {.in = rows_of(e, o->in[0]), .n_groups = o->project.n_groups};
+    size_t sizes[OP_MAX_OUTPUTS]; /* 0 once launched */
+    const op *ffn = ffn_beside(e, o);
+    if (ffn) {
+        all.limit = ffn->ffn.limit;
+        sizes[all.n_parts] = 2 * tiled_matrix_bytes(ffn->ffn.gate);
+        all.parts[all.n_parts++] = gated_part(e, ffn);
+        e->hidden_of = ffn->out[0];
+    }
+    for (int i = 0; i < o->project.n_weights; i++) {
+        sizes[all.n_parts] = tiled_matrix_bytes(o->project.weights[i]);
+        all.parts[all.n_parts++] = part_of(e, o->project.weights[i], rows_of(e, o->out[i]));
+    }
+    for (int first = 0; first < all.n_parts; first++) {
+        product_args a = all;
+        size_t weight_bytes = 0;
+        a.n_parts = 0;
+        for (int i = first; i < all.n_parts && (a.n_parts || sizes[first]); i++) {
+            tensor_type type = all.parts[first].type;
+            if (sizes[i] && (e->many_rows ? type == all.parts[i].type : matvec_mixes(type, all.parts[i].type))) {
+                a.parts[a.n_parts++] = all.parts[i];
+                weight_bytes += sizes[i];
+                sizes[i] = 0;
+            }
         }
         if (a.n_parts)
-            multiply(e, a, project->weights[first]);
+            multiply(e, a, weight_bytes);
     }
 }
 
-static void multiply_one(encoder *e, product_args a, const tensor *t, device_rows out)
+static void multiply_one(encoder *e, product_args a, const tensor *t, product_part part)
 {
     a.n_groups = a.n_parts = 1;
-    a.parts[0] = (product_part){.tiles = weight(e, t, FORM_TILES), .out = out};
-    multiply(e, a, t);
+    a.parts[0] = part;
+    a.expert_bytes = tiled_matrix_bytes(t);
+    multiply(e, a, a.expert_bytes * (part.up_tiles ? 2 : 1) * (size_t)MAX_OF(a.lists.n_used, 1));
 }
 
 static void encode_swiglu(encoder *e, const op *o, expert_lists lists, device_rows out)
 {
     const ffn_op *ffn = &o->ffn;
-    device_rows hidden = {work(e, lists.batches ? WORK_EXPERT_HIDDEN : WORK_FFN_HIDDEN),
-                          (int)ffn->gate->n_rows, e->many_rows ? ROWS_MATRIX : ROWS_VECTOR};
+    device_rows hidden = hidden_rows(e, o);
     product_args a = {.in = rows_of(e, o->in[0]), .limit = ffn->limit, .lists = lists};
-    if (tiled_type(ffn->gate->type) == tiled_type(ffn->up->type)) {
-        a.up_tiles = weight(e, ffn->up, FORM_TILES);
-        multiply_one(e, a, ffn->gate, hidden);
-    } else {
+    if (!gate_fuses(ffn)) {
         device_rows gate = {work(e, WORK_GATE_PRODUCT), hidden.width, ROWS_F32};
-        multiply_one(e, a, ffn->gate, gate);
+        multiply_one(e, a, ffn->gate, part_of(e, ffn->gate, gate));
         a.gate_product = gate.data;
-        multiply_one(e, a, ffn->up, hidden);
+        multiply_one(e, a, ffn->up, part_of(e, ffn->up, hidden));
+    } else if (e->hidden_of != o->out[0]) {
+        multiply_one(e, a, ffn->gate, gated_part(e, o));
     }
     a = (product_args){.in = hidden, .lists = lists, .choice_weights = data_of(e, o->in[2])};
-    multiply_one(e, a, ffn->down, out);
+    multiply_one(e, a, ffn->down, part_of(e, ffn->down, out));
 }
 
 static void encode_copy(encoder *e, branch_output branch, const int32_t *picks, value out)
@@ -186,6 +228,8 @@ static void encode_route(encoder *e, const op *o)
 static void encode_experts(encoder *e, const op *o)
 {
     expert_lists lists = lists_of(e, o->in[1]);
+    lists.most_batches =
+        most_batches(e->max_rows, lists.n_used, (int)o->ffn.gate->n_matrices, batch_rows(e));
     if (e->sorted_ids != o->in[1]) {
         route_args a = {.header = e->header,
                         .ids = data_of(e, o->in[1]),
@@ -207,22 +251,14 @@ static void encode_experts(encoder *e, const op *o)
 
 /* ---- Hyper-connections ---- */
 
-/* Nothing needs the mix until the block ends, so it waits for a kernel to run beside. */
-static void encode_late_sinkhorn(encoder *e)
-{
-    hc_mix_args a = e->late_sinkhorn;
-    if (a.mix)
-        LAUNCH(e, sinkhorn_kernel(e->sinkhorn_rows), a, {a.sums}, {a.mix});
-    e->late_sinkhorn.mix = NULL;
-}
-
 /* Either op may be absent. */
 static void encode_hc_update(encoder *e, const op *post, const op *pre, value streams)
 {
     hc_update_args a = {.header = e->header,
                         .streams = data_of(e, streams),
                         .width = e->plan->values[streams].width / HC_STREAMS,
-                        .chunk_columns = hc_chunk_columns(e->many_rows)};
+                        .chunk_columns = hc_chunk_columns(e->many_rows),
+ .block_rows = e->many_rows ? tune("HR", 8) : 4};
     if (post) {
         a.branch = e->unsummed == post->in[1] ? e->unsummed_branch
                                               : (branch_output){.y = data_of(e, post->in[1])};
@@ -256,8 +292,8 @@ static void encode_hc_pre(encoder *e, const op *o)
                      .hc_eps = pre->hc_eps};
     a.n_chunks = DIV_UP(a.out.width, hc_chunk_columns(e->many_rows));
     LAUNCH(e, hc_mix_kernel(&a, e->max_rows), a, {a.streams, a.sums}, {a.out.data});
-    e->late_sinkhorn = a;
-    e->sinkhorn_rows = e->max_rows;
+    if (a.mix)
+        LAUNCH_LATER(e, sinkhorn_kernel(e->max_rows), a, {a.sums}, {a.mix});
 }
 
 /* ---- Caches and attention ---- */
@@ -283,7 +319,7 @@ static void encode_kv_store(encoder *e, const op *o)
         a.unpacked = work(e, WORK_WINDOW);
         e->unpacked_window = ring_name(e, store->window);
     }
-    LAUNCH(e, kv_store_kernel(e->max_rows), a, {a.in, work(e, WORK_ROTATIONS)},
+    LAUNCH_LATER(e, kv_store_kernel(e->max_rows), a, {a.in, work(e, WORK_ROTATIONS)},
            {ring_name(e, store->window), a.unpacked});
 }
 
@@ -302,7 +338,7 @@ static void encode_compress(encoder *e, const op *o)
     for (int pass = 0; pass <= e->many_rows; pass++) {
         a.pools = pass == 0;
         a.keeps = pass == e->many_rows;
-        LAUNCH(e, compress_kernel(&a, e->max_rows), a, {a.values, a.scores},
+        LAUNCH_LATER(e, compress_kernel(&a, e->max_rows), a, {a.values, a.scores},
                {ring_name(e, c->pending), pages_name(e, c->rows)});
     }
 }
@@ -467,7 +503,8 @@ bool encode_graph(const gpu *g, bool prefill, int max_rows, int max_outputs,
                  .launcher = {.stream = g->stream,
                               .overlap = g->traits.has_overlap && !prefill && !op_events},
                  .step_rows = max_rows,
-                 .step_outputs = max_outputs};
+                 .step_outputs = max_outputs,
+ .timed = op_events != NULL};
     launcher *l = &e.launcher;
     if (!cuda_ok(cudaStreamBeginCapture(g->stream, cudaStreamCaptureModeRelaxed),
                  "building a step", err))
@@ -482,9 +519,8 @@ bool encode_graph(const gpu *g, bool prefill, int max_rows, int max_outputs,
 #endif
         if (encoders[o->kind])
             encoders[o->kind](&e, o);
-        if (o->kind != OP_HC_PRE || !l->overlap || !reader_after(&e, o, OP_PROJECT, 0))
-            encode_late_sinkhorn(&e);
     }
+    launcher_finish(l);
     record(l, op_events);
     cudaGraph_t captured = NULL;
     cudaError_t status = cudaStreamEndCapture(g->stream, &captured);

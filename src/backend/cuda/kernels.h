@@ -28,7 +28,7 @@ enum {
 
     VECTOR_BATCH_ROWS = 8, /* rows that share one pass over an expert in a decode step */
     ATTENTION_SPLITS = 20, /* blocks that may share one decode row's list of cache rows */
-    HC_SUM_WIDTH = 32,
+    HC_SUM_WIDTH = 36,
 };
 
 typedef struct {
@@ -130,25 +130,25 @@ typedef struct {
     int32_t *n_batches;
     expert_batch *batches;
     int32_t *choices;
-    int n_used;
+    int n_used, most_batches;
 } expert_lists;
 
 typedef struct {
     const uint8_t *tiles;
+    const uint8_t *up_tiles; /* if set, `tiles` is the gate and the output is their SwiGLU */
+    tensor_type type;
     device_rows out;
-    int first_unit; /* set by the kernel's chooser */
+    int first_unit, group_units, group_rows; /* set by the kernel's chooser */
 } product_part;
 
-/* Several matrices of one type times the same input. */
+/* Several matrices times the same input. */
 typedef struct {
     launch_header header;
     device_rows in;
     int n_groups;
     int n_parts;
     product_part parts[OP_MAX_OUTPUTS];
-    /* SwiGLU: the only part is the gate and this is up, or the part is up and the gate's product
-     * is in memory already, as it must be when their types differ. */
-    const uint8_t *up_tiles;
+    /* Where gate and up differ in type, the gate's product is made first, and the part is up. */
     const float *gate_product;
     float limit;
     /* Experts, if `lists.batches` is set; the output has a row for each choice. So has the input
@@ -158,13 +158,14 @@ typedef struct {
     size_t expert_bytes;
     bool lists_settled; /* they may be read before the kernel's turn */
     /* Set by the kernel's chooser. */
-    int n_units, n_tiles, n_splits, n_stages;
+    int n_units, n_tiles, n_splits, n_stages, warp_bytes;
     uint32_t used_inverse; /* 2^31 / n_used */
 } product_args;
 
-/* `n_passes` is the bucket's rows, or its most batches of experts. */
-kernel_launch matvec_kernel(product_args *a, tensor_type type, int n_passes, const gpu_traits *gpu);
-kernel_launch matmul_kernel(product_args *a, tensor_type type, int n_passes, const gpu_traits *gpu);
+/* The parts have one type, except where this says that the first one's kernel takes another. */
+bool matvec_mixes(tensor_type first, tensor_type second);
+kernel_launch matvec_kernel(product_args *a, int max_rows, const gpu_traits *gpu);
+kernel_launch matmul_kernel(product_args *a, int max_rows, const gpu_traits *gpu);
 int matmul_batch_rows(const gpu_traits *gpu);
 
 /* ---- Routing: route.cu ---- */
@@ -198,8 +199,8 @@ typedef struct {
     branch_output branch;
     float *updated;
     const uint16_t *fn;
-    float *sums; /* [row][chunk][HC_SUM_WIDTH]: fn's rows, then the sum of squares */
-    int width, n_fn_rows, chunk_columns;
+    float *sums; /* [row][chunk][HC_SUM_WIDTH]: fn's rows, then the streams' dot products */
+    int width, n_fn_rows, chunk_columns, block_rows;
 } hc_update_args;
 kernel_launch hc_update_kernel(const hc_update_args *a, int max_rows);
 
@@ -271,7 +272,7 @@ typedef struct {
 kernel_launch index_score_kernel(const indexer_args *a, const gpu_traits *gpu);
 kernel_launch index_select_kernel(const indexer_args *a);
 
-/* ---- Attention: attention.cu ---- */
+/* ---- Attention: attend_prefill.cu, attend_decode.cu ---- */
 
 /* Prefill reads every cache row many times, so it unpacks them to half floats first. */
 typedef struct {

@@ -1,5 +1,8 @@
 #include "backend/cuda/launch.h"
 
+#include <assert.h>
+#include <string.h>
+
 #ifdef TUNING
 #include "/work/main/.gpu/tuning.inc"
 #endif
@@ -45,17 +48,23 @@ static bool clash(const accesses *earlier, const accesses *later)
     return false;
 }
 
-void launcher_add(launcher *l, kernel_launch kernel, launch_header *args, accesses touched)
+static bool must_join(const launcher *l, const accesses *touched)
 {
-    args->joins = !l->overlap || l->n_launched == 0 || l->group_size == GROUP_KERNELS ||
-                  l->op_index - l->group_first_op >= DECODE_SLACK_OPS - 1;
+    bool joins = !l->overlap || l->n_launched == 0 || l->group_size == MOST_TOGETHER ||
+                 l->op_index - l->group_first_op >= DECODE_SLACK_OPS;
     for (int i = 0; i < l->group_size; i++)
-        args->joins |= clash(&l->group[i], &touched);
-    if (args->joins) {
+        joins |= clash(&l->group[i], touched);
+    return joins;
+}
+
+static void launch(launcher *l, kernel_launch kernel, launch_header *args, const accesses *touched,
+                   int op_index)
+{
+    args->joins = must_join(l, touched);
+    if (args->joins)
         l->group_size = 0;
-        l->group_first_op = l->op_index;
-    }
-    l->group[l->group_size++] = touched;
+    l->group_first_op = args->joins ? op_index : MIN_OF(l->group_first_op, op_index);
+    l->group[l->group_size++] = *touched;
 #ifdef TUNING
     args->trace = trace_slot(l, kernel, args->joins);
 #endif
@@ -64,10 +73,82 @@ void launcher_add(launcher *l, kernel_launch kernel, launch_header *args, access
     l->n_launched++;
 }
 
+static void release(launcher *l, int index)
+{
+    held_kernel *held = &l->held[index];
+#ifdef TUNING
+    const char *name = l->name;
+    l->name = "held";
+#endif
+    launch(l, held->kernel, &held->args.header, &held->touched, held->op_index);
+#ifdef TUNING
+    l->name = name;
+#endif
+    memmove(held, held + 1, (size_t)(--l->n_held - index) * sizeof *held);
+}
+
+/* Those that the next kernel depends on, or whose values would soon lose their bytes. */
+static void release_due(launcher *l, const accesses *next)
+{
+    for (int i = l->n_held; i-- > 0;)
+        if (clash(&l->held[i].touched, next) ||
+            l->op_index - l->held[i].op_index >= DECODE_SLACK_OPS - 2)
+            release(l, i);
+}
+
+/* Each launch takes a microsecond, and a short kernel two or three; measured on an H200, this many
+ * bytes of weights hide one. The newest tends to be needed first. */
+static void release_into_group(launcher *l)
+{
+    enum { HIDING_BYTES = 12 << 20 };
+    size_t bytes = 0;
+    int n_short = 0;
+    for (int i = 0; i < l->group_size; i++) {
+        bytes += l->group[i].weight_bytes;
+        n_short += i > 0 && l->group[i].weight_bytes == 0;
+    }
+    for (int i = l->n_held; i-- > 0 && (size_t)n_short < bytes / HIDING_BYTES;)
+        if (!must_join(l, &l->held[i].touched)) {
+            release(l, i);
+            n_short++;
+        }
+}
+
+void launcher_add(launcher *l, kernel_launch kernel, launch_header *args, accesses touched)
+{
+    release_due(l, &touched);
+    if (must_join(l, &touched))
+        release_into_group(l);
+    launch(l, kernel, args, &touched, l->op_index);
+}
+
+void launcher_hold(launcher *l, kernel_launch kernel, launch_header *args, size_t args_bytes,
+                   accesses touched)
+{
+    if (!l->overlap || l->n_held == MOST_HELD) {
+        launcher_add(l, kernel, args, touched);
+        return;
+    }
+    release_due(l, &touched);
+    held_kernel *held = &l->held[l->n_held++];
+    *held = (held_kernel){.kernel = kernel, .touched = touched, .op_index = l->op_index};
+    assert(args_bytes <= sizeof held->args);
+    memcpy(&held->args, args, args_bytes);
+}
+
+void launcher_finish(launcher *l)
+{
+    while (l->n_held)
+        release(l, 0);
+}
+
 bool launcher_settled(const launcher *l, const void *buffer)
 {
     for (int i = 0; i < l->group_size; i++)
         if (contains(l->group[i].writes, buffer))
+            return false;
+    for (int i = 0; i < l->n_held; i++)
+        if (contains(l->held[i].touched.writes, buffer))
             return false;
     return true;
 }

@@ -7,7 +7,6 @@
 enum {
     ALIGNMENT = 256,
     MOST_SCORE_BYTES = 512 << 20,
-    FEWEST_MATRIX_BATCH_ROWS = 64,
 };
 
 /* Narrow chunks spread a few rows over many blocks; wide ones leave fewer sums to add up. */
@@ -86,11 +85,9 @@ static void need_for_ffn(size_t *sizes, const plan *p, const op *o, size_t n_row
     if (o->kind == OP_EXPERTS) {
         int n_used = p->values[o->in[1]].width;
         int n_batches = most_batches((int)n_rows, n_used, (int)o->ffn.gate->n_matrices,
-                                     n_rows > DECODE_ROWS ? FEWEST_MATRIX_BATCH_ROWS : 1);
+                                     VECTOR_BATCH_ROWS);
         n_rows *= (size_t)n_used;
-        /* The first entry holds the count, and grids are rounded up. */
-        need(sizes, WORK_BATCHES, (size_t)MAX_OF(n_batches, DECODE_ROWS * n_used) + 16,
-             sizeof(expert_batch));
+        need(sizes, WORK_BATCHES, (size_t)n_batches + 1, sizeof(expert_batch)); /* and the count */
         need(sizes, WORK_CHOICES, n_rows, sizeof(int32_t));
         need(sizes, WORK_EXPERT_OUT, n_rows, (size_t)o->ffn.down->n_rows * sizeof(float));
     }

@@ -13,12 +13,6 @@ DEVICE rotation rotation_at(const rope_table &table, int pair, int position)
     return r;
 }
 
-DEVICE float4 rotate4(float4 v, rotation first, rotation second)
-{
-    float2 low = rotate({v.x, v.y}, first), high = rotate({v.z, v.w}, second);
-    return {low.x, low.y, high.x, high.y};
-}
-
 /* The exponent byte of the least power of two by which the block's values fit under `top`. It is
  * that of infinity if one is not finite, so that the fault reaches the logits. */
 template <int LANES>

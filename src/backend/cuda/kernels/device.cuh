@@ -155,9 +155,14 @@ DEVICE float4 operator*(float a, float4 b)
     return {a * b.x, a * b.y, a * b.z, a * b.w};
 }
 
+DEVICE float dot(float4 a, float4 b)
+{
+    return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+}
+
 DEVICE float sum_of_squares(float4 v)
 {
-    return v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+    return dot(v, v);
 }
 
 DEVICE float sigmoid(float x)
@@ -181,6 +186,12 @@ DEVICE float2 rotate(float2 v, rotation r)
 DEVICE float2 rotate_back(float2 v, rotation r)
 {
     return rotate(v, {r.cos, -r.sin});
+}
+
+DEVICE float4 rotate4(float4 v, rotation first, rotation second)
+{
+    float2 low = rotate({v.x, v.y}, first), high = rotate({v.z, v.w}, second);
+    return {low.x, low.y, high.x, high.y};
 }
 
 DEVICE half2 as_half2(uint32_t bits)

@@ -6,6 +6,21 @@ constexpr int UPDATE_WARPS = 8;
 constexpr int UPDATE_ROWS = 16;
 constexpr int FN_ROWS = HC_STREAMS + HC_MIX_WIDTH;
 
+/* The dot products of the streams give the norm of any mix of them, so mixing needs no second pass.
+ * These are the two streams of each: first the squares. */
+constexpr int DOTS = 10;
+static_assert(FN_ROWS + DOTS <= HC_SUM_WIDTH);
+
+DEVICE int left_stream(int i)
+{
+    return "0123000112"[i] - '0';
+}
+
+DEVICE int right_stream(int i)
+{
+    return "0123123233"[i] - '0';
+}
+
 DEVICE uint32_t to_tf32(float x)
 {
     uint32_t bits;
@@ -51,14 +66,15 @@ DEVICE void update_streams(const hc_update_args &a, size_t row, int column, floa
         at<float4>(a.updated + index + j * a.width) = x[j] = next[j];
 }
 
-/* A block takes 16 rows and a chunk of columns; lane 4g + t takes rows g and g + 8. */
+/* A block takes up to 16 rows and a chunk of columns; lane 4g + t takes rows g and g + 8. */
+template <int HALVES>
 static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2) hc_update(KERNEL_ARGS(hc_update_args) a)
 {
-    __shared__ float warp_sums[UPDATE_WARPS][UPDATE_ROWS][FN_ROWS + 1];
+    __shared__ float warp_sums[UPDATE_WARPS][UPDATE_ROWS][HC_SUM_WIDTH];
     Turn turn(a.header);
     int g = lane_id() / 4, t = lane_id() % 4;
-    int first_row = blockIdx.y * UPDATE_ROWS;
-    int n_rows = min(*a.header.count - first_row, UPDATE_ROWS);
+    int first_row = blockIdx.y * a.block_rows;
+    int n_rows = min(*a.header.count - first_row, a.block_rows);
     int column = blockIdx.x * a.chunk_columns + 16 * warp_id() + 4 * t;
     int end = min(a.width, (blockIdx.x + 1) * a.chunk_columns);
     uint2 weights[HC_STREAMS][FN_ROWS / 8];
@@ -76,18 +92,20 @@ static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2) hc_update(KERNEL_
     if (n_rows <= 0)
         return;
 
-    float sums[FN_ROWS / 8][4] = {}, squares[2] = {};
+    float sums[FN_ROWS / 8][4] = {}, dots[2][DOTS] = {};
     for (;;) {
         float4 x[2][HC_STREAMS] = {};
 #pragma unroll
-        for (int half = 0; half < 2; half++)
-            if (g + 8 * half < n_rows)
+        for (int half = 0; half < HALVES; half++)
+            if (g + 8 * half < n_rows) {
                 update_streams(a, first_row + g + 8 * half, column, x[half]);
+#pragma unroll
+                for (int i = 0; i < DOTS; i++)
+                    dots[half][i] += dot(x[half][left_stream(i)], x[half][right_stream(i)]);
+            }
 #pragma unroll
         for (int i = 0; i < HC_STREAMS && a.fn; i++) {
             float4 upper = x[0][i], lower = x[1][i];
-            squares[0] += sum_of_squares(upper);
-            squares[1] += sum_of_squares(lower);
 #pragma unroll
             for (int n = 0; n < FN_ROWS / 8; n++) {
                 mma_tf32(sums[n], {upper.x, upper.y}, {lower.x, lower.y}, weights[i][n].x);
@@ -107,22 +125,23 @@ static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2) hc_update(KERNEL_
     for (int i = 0; i < FN_ROWS / 2; i++)
         warp_sums[warp_id()][g + i / 2 % 2 * 8][i / 4 * 8 + 2 * t + i % 2] = sums[i / 4][i % 4];
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-        float sum = lanes_sum<4>(squares[half]);
+    for (int i = 0; i < HALVES * DOTS; i++) {
+        float sum = lanes_sum<4>(dots[i / DOTS][i % DOTS]);
         if (t == 0)
-            warp_sums[warp_id()][g + 8 * half][FN_ROWS] = sum;
+            warp_sums[warp_id()][g + i / DOTS * 8][FN_ROWS + i % DOTS] = sum;
     }
     __syncthreads();
-    for (int row = warp_id(); row < n_rows && lane_id() <= FN_ROWS; row += UPDATE_WARPS) {
+    for (int i = threadIdx.x; i < n_rows * (FN_ROWS + DOTS); i += 32 * UPDATE_WARPS) {
+        int row = i / (FN_ROWS + DOTS), index = i % (FN_ROWS + DOTS);
         float sum = 0;
 #pragma unroll
-        for (int i = 0; i < UPDATE_WARPS; i++)
-            sum += warp_sums[i][row][lane_id()];
-        a.sums[((size_t)(first_row + row) * gridDim.x + blockIdx.x) * HC_SUM_WIDTH + lane_id()] = sum;
+        for (int warp = 0; warp < UPDATE_WARPS; warp++)
+            sum += warp_sums[warp][row][index];
+        a.sums[((size_t)(first_row + row) * gridDim.x + blockIdx.x) * HC_SUM_WIDTH + index] = sum;
     }
 }
 
-constexpr int MIX_THREADS = 512;
+constexpr int MIX_THREADS = 128;
 constexpr int SINKHORN_ROWS = 4; /* in a block: a warp for each of its schedulers */
 
 DEVICE float reciprocal(float x)
@@ -142,7 +161,7 @@ static __global__ void sinkhorn(KERNEL_ARGS(hc_mix_args) a)
     turn.begin();
     if (!wanted)
         return;
-    const float *sums = a.sums + (size_t)row * a.n_chunks * HC_SUM_WIDTH + min(lane_id(), FN_ROWS);
+    const float *sums = a.sums + (size_t)row * a.n_chunks * HC_SUM_WIDTH + lane_id();
     float sum = 0;
     for (int first = 0; first < a.n_chunks; first += 32) {
         float terms[32];
@@ -153,7 +172,7 @@ static __global__ void sinkhorn(KERNEL_ARGS(hc_mix_args) a)
         for (int i = 0; i < 32; i++)
             sum += terms[i];
     }
-    float squares = __shfl_sync(ALL_LANES, sum, FN_ROWS);
+    float squares = __shfl_sync(ALL_LANES, lanes_sum<HC_STREAMS>(sum), FN_ROWS);
     float m = sum * rsqrtf(squares / (HC_STREAMS * a.out.width) + a.norm.eps) * scale + base;
     float *mix = a.mix + (size_t)row * HC_MIX_WIDTH;
     if (lane_id() / HC_STREAMS == 1)
@@ -191,34 +210,43 @@ static __global__ void sinkhorn(KERNEL_ARGS(hc_mix_args) a)
     }
 }
 
-/* Every warp adds the sums up for itself, which saves a barrier. */
+/* What each stream is multiplied by, the norm's factor included. Every warp finds it for itself,
+ * which saves a barrier. */
 DEVICE float4 stream_weights(const hc_mix_args &a, int row, float scale, float4 base)
 {
-    float4 m = {};
-    float squares = 0;
+    float4 parts[4] = {};
     for (int chunk = lane_id(); chunk < a.n_chunks; chunk += 32) {
         const float *sums = a.sums + ((size_t)row * a.n_chunks + chunk) * HC_SUM_WIDTH;
-        m = m + load4(sums);
-        squares += sums[FN_ROWS];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            parts[i] = parts[i] + load4(sums + (i ? FN_ROWS + 4 * (i - 1) : 0));
     }
-    scale *= rsqrtf(lanes_sum(squares) / (HC_STREAMS * a.out.width) + a.norm.eps);
-    m = scale * float4{lanes_sum(m.x), lanes_sum(m.y), lanes_sum(m.z), lanes_sum(m.w)} + base;
-    return {sigmoid(m.x) + a.hc_eps, sigmoid(m.y) + a.hc_eps, sigmoid(m.z) + a.hc_eps,
-            sigmoid(m.w) + a.hc_eps};
+    float dots[] = {parts[1].x, parts[1].y, parts[1].z, parts[1].w, parts[2].x,
+                    parts[2].y, parts[2].z, parts[2].w, parts[3].x, parts[3].y};
+    float squares = lanes_sum(dots[0] + dots[1] + dots[2] + dots[3]);
+    float4 m = {lanes_sum(parts[0].x), lanes_sum(parts[0].y), lanes_sum(parts[0].z), lanes_sum(parts[0].w)};
+    m = scale * rsqrtf(squares / (HC_STREAMS * a.out.width) + a.norm.eps) * m + base;
+    float pre[] = {sigmoid(m.x) + a.hc_eps, sigmoid(m.y) + a.hc_eps, sigmoid(m.z) + a.hc_eps,
+                   sigmoid(m.w) + a.hc_eps};
+    float mixed_squares = 0;
+#pragma unroll
+    for (int i = 0; i < DOTS; i++)
+        mixed_squares += (i < HC_STREAMS ? 1 : 2) * pre[left_stream(i)] * pre[right_stream(i)] * dots[i];
+    return rsqrtf(fabsf(lanes_sum(mixed_squares)) / a.out.width + a.norm.eps) *
+           float4{pre[0], pre[1], pre[2], pre[3]};
 }
 
-/* A block for each row. */
 template <int SWEEPS>
-static __global__ void __launch_bounds__(MIX_THREADS, SWEEPS > 2 ? 1 : 2) hc_mix(KERNEL_ARGS(hc_mix_args) a)
+static __global__ void __launch_bounds__(MIX_THREADS) hc_mix(KERNEL_ARGS(hc_mix_args) a)
 {
     Turn turn(a.header);
-    int row = blockIdx.x;
+    size_t row = blockIdx.x;
     int width = a.out.width;
     int columns[SWEEPS];
     float4 norm_weights[SWEEPS];
 #pragma unroll
     for (int i = 0; i < SWEEPS; i++) {
-        columns[i] = 4 * (threadIdx.x + i * MIX_THREADS);
+        columns[i] = 4 * (threadIdx.x + (blockIdx.y * SWEEPS + i) * MIX_THREADS);
         norm_weights[i] = load4(a.norm.weight + min(columns[i], width - 4));
     }
     float scale = a.scale[0];
@@ -231,33 +259,26 @@ static __global__ void __launch_bounds__(MIX_THREADS, SWEEPS > 2 ? 1 : 2) hc_mix
     float4 x[SWEEPS][HC_STREAMS];
 #pragma unroll
     for (int i = 0; i < SWEEPS * HC_STREAMS; i++)
-        x[i / 4][i % 4] = columns[i / 4] < width
-                              ? load4(a.streams + ((size_t)row * 4 + i % 4) * width + columns[i / 4])
-                              : float4{};
-    float4 pre = stream_weights(a, row, scale, base);
-    float squares = 0;
-#pragma unroll
-    for (auto &v : x) {
-        v[0] = pre.x * v[0] + pre.y * v[1] + pre.z * v[2] + pre.w * v[3];
-        squares += sum_of_squares(v[0]);
-    }
-    float factor = rsqrtf(block_sum(squares) / width + a.norm.eps);
+        x[i / 4][i % 4] = load4(a.streams + (row * 4 + i % 4) * width + min(columns[i / 4], width - 4));
+    float4 w = stream_weights(a, row, scale, base);
 #pragma unroll
     for (int i = 0; i < SWEEPS; i++)
         if (columns[i] < width)
-            store4(a.out, row, columns[i], factor * x[i][0] * norm_weights[i]);
+            store4(a.out, row, columns[i],
+                   (w.x * x[i][0] + w.y * x[i][1] + w.z * x[i][2] + w.w * x[i][3]) * norm_weights[i]);
 }
 
 kernel_launch hc_update_kernel(const hc_update_args *a, int max_rows)
 {
-    dim3 grid(DIV_UP(a->width, a->chunk_columns), DIV_UP(max_rows, UPDATE_ROWS));
-    return launch_of(hc_update, grid, 32 * UPDATE_WARPS);
+    dim3 grid(DIV_UP(a->width, a->chunk_columns), DIV_UP(max_rows, a->block_rows));
+    return launch_of(a->block_rows > 8 ? hc_update<2> : hc_update<1>, grid, 32 * UPDATE_WARPS);
 }
 
 kernel_launch hc_mix_kernel(const hc_mix_args *a, int max_rows)
 {
-    static_assert(4 * 4 * MIX_THREADS == MAX_ROW_WIDTH, "");
-    return launch_of(a->out.width > MAX_ROW_WIDTH / 2 ? hc_mix<4> : hc_mix<2>, max_rows, MIX_THREADS);
+    int sweeps = max_rows > DECODE_ROWS ? 2 : 1;
+    dim3 grid(max_rows, DIV_UP(a->out.width, 4 * MIX_THREADS * sweeps));
+    return launch_of(sweeps == 2 ? hc_mix<2> : hc_mix<1>, grid, MIX_THREADS);
 }
 
 kernel_launch sinkhorn_kernel(int max_rows)

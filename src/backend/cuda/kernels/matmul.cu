@@ -52,7 +52,7 @@ DEVICE void multiply(const product_args &a, const Pass &pass, const Unit &unit, 
 {
     constexpr int STAGE_BYTES = PANELS * PANEL_BYTES;
     uint4 *table = reinterpret_cast<uint4 *>(shared + STAGES * STAGE_BYTES);
-    int n_slabs = 2 * unit.n_tiles;
+    int n_slabs = 2 * a.n_tiles;
     int copy_row = threadIdx.x / 16, piece = threadIdx.x % 16;
     const half *columns = &at<half>(a.in.data, unit.first_column + 8 * piece);
     auto fetch = [&](int slab, int stage) {
@@ -122,11 +122,11 @@ DEVICE void multiply(const product_args &a, const Pass &pass, const Unit &unit, 
 }
 
 /* Neighbouring threads write neighbouring places, whichever columns those hold. */
-DEVICE void write_out(const product_args &a, const Pass &pass, const Unit &unit,
+DEVICE void write_out(const Pass &pass, const Unit &unit,
                       const int *out_rows, const float *scales, const float *sums)
 {
-    const device_rows out = a.parts[unit.part].out;
-    int n_pairs = a.up_tiles ? HALF_ROWS / 2 : HALF_ROWS;
+    const device_rows out = unit.part.out;
+    int n_pairs = unit.part.up_tiles ? HALF_ROWS / 2 : HALF_ROWS;
     int pair = threadIdx.x & (n_pairs - 1);
     int offset = out.format == ROWS_MATRIX ? pair / 64 * 128 + pair % 4 * 32 + pair % 64 / 4 * 2
                                            : 2 * pair;
@@ -137,12 +137,12 @@ DEVICE void write_out(const product_args &a, const Pass &pass, const Unit &unit,
     for (int row = threadIdx.x / n_pairs; row < pass.n_rows; row += PRODUCT_THREADS / n_pairs) {
         const float *from = sums + row * SUM_STRIDE + offset;
         float2 sum = at<float2>(from);
-        float2 second = a.up_tiles ? at<float2>(from + HALF_ROWS) : float2{};
+        float2 second = unit.part.up_tiles ? at<float2>(from + HALF_ROWS) : float2{};
         int out_row = out_rows[row];
-        float first = scales[row] * finish_sum(a, out_row, column, sum.x, second.x);
+        float first = scales[row] * unit.finish(out_row, column, sum.x, second.x);
         if (out.width % 2 == 0) {
             store2(out, out_row, column,
-                   {first, scales[row] * finish_sum(a, out_row, column + 1, sum.y, second.y)});
+                   {first, scales[row] * unit.finish(out_row, column + 1, sum.y, second.y)});
         } else { /* only plain products have odd widths */
             store1(out, out_row, column, first);
             if (column + 1 < unit.end)
@@ -160,14 +160,15 @@ static __global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul(KERNEL_ARGS(
     __shared__ float scales[MOST_ROWS];
     Turn turn(a.header);
     turn.begin();
-    Pass pass(a, blockIdx.z * gridDim.x + blockIdx.x, MOST_ROWS);
+    int index = blockIdx.z * gridDim.x + blockIdx.x;
+    Pass pass = a.lists.batches ? Pass::of_expert(a, index) : Pass::of_rows(a, index, MOST_ROWS);
     if (pass.n_rows <= 0)
         return;
     Unit unit(a, blockIdx.y, HALF_ROWS);
     if (threadIdx.x < MOST_ROWS) {
-        int out_row = pass.out_row(threadIdx.x);
+        int out_row = pass.out_row(a, threadIdx.x);
         out_rows[threadIdx.x] = out_row;
-        in_rows[threadIdx.x] = pass.in_row(out_row);
+        in_rows[threadIdx.x] = input_row(a, out_row);
         scales[threadIdx.x] = a.choice_weights ? a.choice_weights[out_row] : 1;
     }
     uint8_t *shared = align_panels(unaligned);
@@ -176,7 +177,7 @@ static __global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul(KERNEL_ARGS(
     else
         multiply<Type, 1>(a, pass, unit, in_rows, shared);
     __syncthreads();
-    write_out(a, pass, unit, out_rows, scales, reinterpret_cast<float *>(shared));
+    write_out(pass, unit, out_rows, scales, reinterpret_cast<float *>(shared));
 }
 
 int matmul_batch_rows(const gpu_traits *gpu)
@@ -184,14 +185,13 @@ int matmul_batch_rows(const gpu_traits *gpu)
     return gpu->has_wgmma ? 2 * PANEL_ROWS : PANEL_ROWS;
 }
 
-kernel_launch matmul_kernel(product_args *a, tensor_type type, int n_passes, const gpu_traits *gpu)
+kernel_launch matmul_kernel(product_args *a, int max_rows, const gpu_traits *gpu)
 {
     int n_rows = matmul_batch_rows(gpu);
-    divide_work(a, HALF_ROWS);
-    if (!a->lists.batches)
-        n_passes = DIV_UP(n_passes, n_rows);
+    divide_work(a, HALF_ROWS, 1);
+    int n_passes = a->lists.batches ? a->lists.most_batches : DIV_UP(max_rows, n_rows);
     dim3 grid(MIN_OF(n_passes, PASSES_TOGETHER), a->n_units, DIV_UP(n_passes, PASSES_TOGETHER));
-    return for_type(type, [&](auto t) {
+    return for_type(a->parts[0].type, [&](auto t) {
         int loop_bytes = STAGES * n_rows / PANEL_ROWS * PANEL_BYTES + t.TABLE_BYTES;
         int sum_bytes = n_rows * SUM_STRIDE * (int)sizeof(float);
         return launch_of(matmul<decltype(t)>, grid, PRODUCT_THREADS,

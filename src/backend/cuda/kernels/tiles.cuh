@@ -163,9 +163,10 @@ static __device__ const uint8_t iq2_grid[256][8] __align__(8) = {
 #include "gguf/iq2_xxs_grid.inc"
 };
 
-/* A block is a word of four grid indexes and a word of signs, where pair n has bits 15 - n and
- * 31 - n. The eighth sign of each quarter is stored too, flipped by one bit of the block's scale,
- * so the quarters' parities give the scale. */
+/* A lane has a word of grid indexes for each row, and two words of signs. Its eight quarters are
+ * numbered n = 4 * row + quarter; pair i of a quarter has bits 15 - s and 31 - s of word i / 2, with
+ * s = n + 8 * (i % 2). As in the file, one sign of each eight follows from the parity of the rest:
+ * the top byte of the second word holds the two scales instead. */
 struct IQ2_XXS : TileType<1056> {
     /* Eight copies of the grid as halves, so that eight lanes never meet in a bank. */
     static constexpr int TABLE_BYTES = 256 * 8 * 16;
@@ -197,39 +198,42 @@ struct IQ2_XXS : TileType<1056> {
     static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *table,
                               uint32_t out[4])
     {
-        uint32_t signs = word_of(head.blocks, 2 * row + 1);
-        uint32_t parities = signs ^ signs << 16;
-        parities ^= parities << 2;
-        parities = (parities ^ parities << 1) & 0x88880000;
-        signs ^= parities >> 3;
-        uint32_t odd_scale = (parities * 0x249) >> 27 | 1; /* gathers bits 19, 23, 27 and 31 */
-        uint32_t scale = as_bits((as_half2(odd_scale * 0x10001 + 0x64006400) - as_half2(0x64006400)) *
-                                 half_of_row(head.scales, row));
-        uint32_t index = __byte_perm(word_of(head.blocks, 2 * row), 0, 0x4440 + quarter);
-        uint4 magnitudes = (table + threadIdx.x % 8)[8 * index];
+        uint32_t parities = head.blocks.z ^ head.blocks.w;
+        parities ^= parities << 16;
+        uint32_t signs[] = {head.blocks.z, head.blocks.w ^ ((parities ^ parities << 8) & 0xff000000)};
+        /* 1024 and 64 carry the two scales s, of which 2s + 1 is wanted. */
+        half2 carried = as_half2(and_or(__byte_perm(head.blocks.w, 0, 0x4343), 0x00f0000f, 0x54006400));
+        half2 scales = __hfma2(carried, __float2half2_rn(2), __floats2half2_rn(-2047, -127)) *
+                       as_half2(head.scales);
+        /* One instruction picks the index and makes it an offset. */
+        uint32_t offset = __dp4a(word_of(head.blocks, row), 128U << 8 * quarter, threadIdx.x % 8 * 16);
+        uint4 magnitudes = at<uint4>(&at<uint8_t>(table, offset));
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            uint32_t signed_scale = (signs << (4 * quarter + i) & 0x80008000) ^ scale;
-            out[i] = as_bits(as_half2(word_of(magnitudes, i)) * as_half2(signed_scale));
+            uint32_t flips = signs[i / 2] << (4 * row + quarter + i % 2 * 8) & 0x80008000;
+            out[i] = as_bits(as_half2(word_of(magnitudes, i) ^ flips) * half_of_row(as_bits(scales), row));
         }
     }
 
     static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
     {
+        uint32_t indexes[2], signs[2] = {}, scales = 0;
         for (int row = 0; row < 2; row++) {
             const uint8_t *block = rows[row] + 2 + 8 * (4 * slab + lane % 4);
             uint32_t stored = read_bytes(block + 4, 4);
-            uint32_t signs = 0;
+            indexes[row] = read_bytes(block, 4);
+            scales |= stored >> 28 << 4 * row;
             for (int quarter = 0; quarter < 4; quarter++) {
                 uint32_t bits = stored >> 7 * quarter & 127;
-                bits |= ((__popc(bits) ^ stored >> (31 - quarter)) & 1) << 7;
+                bits |= __popc(bits) << 7;
                 for (int i = 0; i < 8; i++)
-                    signs |= (bits >> i & 1) << (15 + 16 * (i % 2) - 4 * quarter - i / 2);
+                    signs[i / 4] |= (bits >> i & 1) << (15 + i % 2 * 16 - i / 2 % 2 * 8 - 4 * row - quarter);
             }
-            at<uint2>(tile + 512 * slab, 2 * lane + row) = {read_bytes(block, 4), signs};
             if (slab == 0 && lane % 4 == 0)
                 at<uint16_t>(tile + 1024, lane / 2 + row) = read_bytes(rows[row], 2);
         }
+        at<uint4>(tile + 512 * slab, lane) = {indexes[0], indexes[1], signs[0],
+                                              (signs[1] & 0xffffff) | scales << 24};
     }
 };
 

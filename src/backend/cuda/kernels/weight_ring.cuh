@@ -7,6 +7,10 @@
 
 constexpr int MOST_STAGES = 4;
 
+#if __CUDA_ARCH__ >= 900
+static __shared__ uint64_t barriers[PRODUCT_WARPS][MOST_STAGES];
+#endif
+
 template <typename Type>
 class WeightRing
 {
@@ -16,15 +20,21 @@ class WeightRing
     static constexpr int PART_BYTES = Type::TILE_BYTES * STAGE_QUARTERS / 8;
     static constexpr int STAGE_BYTES = 2 * PART_BYTES;
 
-    DEVICE WeightRing(int warp, uint8_t *memory, int n_stages, const uint8_t *first, const uint8_t *second,
-                      int n_tiles)
-        : memory(memory), warp(warp), n_stages(n_stages), n_left(n_tiles * (8 / STAGE_QUARTERS)),
-          from{first, second}
+    DEVICE WeightRing(int warp, uint8_t *memory, int n_stages)
+        : memory(memory), warp(warp), n_stages(n_stages)
     {
         prepare();
+    }
+
+    /* When the strips before these have been used up. */
+    DEVICE void start(const uint8_t *first, const uint8_t *second, int n_tiles)
+    {
+        from[0] = first;
+        from[1] = second;
+        n_left = n_tiles * (8 / STAGE_QUARTERS);
 #pragma unroll 1
-        for (int i = 0; i < n_stages; i++)
-            fill(i);
+        for (int i = stage; i < stage + n_stages; i++)
+            fill(i < n_stages ? i : i - n_stages);
     }
 
     /* Where a strip's tile would start, given that the stage has these quarters of it. */
@@ -56,7 +66,6 @@ class WeightRing
   private:
     DEVICE uint32_t barrier(int index) const
     {
-        __shared__ uint64_t barriers[PRODUCT_WARPS][MOST_STAGES];
         return shared_address(&barriers[warp][index]);
     }
 

@@ -1,0 +1,252 @@
+/* Attention of a decode step, where latency counts. A block takes 16 heads and a split of one row's
+ * list, which depends on that list alone; a second kernel merges the splits.
+ *
+ * A warp takes 64 columns, one block of the packed rows, from memory straight into fragments. Only
+ * the scores pass through shared memory. */
+#include "attention.cuh"
+
+constexpr int HEADS = 16;
+constexpr int SCORE_STRIDE = TILE_ROWS + 8; /* padded against bank conflicts */
+static_assert(HEAD_WIDTH == WARPS * FP8_BLOCK && ROTARY_WIDTH * WARPS == HEAD_WIDTH, "a warp for each block");
+
+struct Exchange {
+    float scores[WARPS][HEADS][SCORE_STRIDE];
+    float query_squares[WARPS][HEADS];
+    half weights[HEADS][SCORE_STRIDE];
+    float kept[HEADS], totals[HEADS];
+};
+
+DEVICE int split_tiles(const RowList &list)
+{
+    return DIV_UP(list.n_tiles(), ATTENTION_SPLITS);
+}
+
+DEVICE const uint8_t *entry_address(const attend_args &a, const RowList &list, int i)
+{
+    int entry = list.entry(i);
+    return entry < 0 ? ring_row(list.row, a.window, list.row.position + 1 + entry)
+                     : paged_row(list.row, a.compressed, entry);
+}
+
+DEVICE uint32_t transpose(uint32_t matrix)
+{
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+    return matrix;
+}
+
+/* Lane 4g + t gets columns 16t to 16t + 15 of the warp's, for heads g and g + 8. */
+DEVICE void load_queries(const attend_args &a, int row, int first_head, uint4 queries[2][2])
+{
+    int last_head = a.queries.width / HEAD_WIDTH - 1;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        int head = min(first_head + lane_id() / 4 + i / 2 * 8, last_head);
+        int column = FP8_BLOCK * warp_id() + 16 * (lane_id() % 4) + i % 2 * 8;
+        queries[i / 2][i % 2] = at<uint4>(&at<half>(
+            a.queries.data, row * a.queries.width + head * HEAD_WIDTH + column_place(ROWS_VECTOR, column)));
+    }
+}
+
+DEVICE void prepare_queries(const uint4 loaded[2][2], const float4 rotations[4], bool is_rotary,
+                            uint32_t queries[4][4], Exchange &shared)
+{
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            uint32_t &query = queries[i / 2][i % 2 * 2 + half];
+            query = word_of(loaded[half][i / 4], i % 4);
+            float2 pair = to_floats(query);
+            squares += pair.x * pair.x + pair.y * pair.y;
+            float4 r = rotations[i / 2];
+            if (is_rotary)
+                query = to_halves(rotate(pair, i % 2 ? rotation{r.z, r.w} : rotation{r.x, r.y}));
+        }
+        shared.query_squares[warp_id()][lane_id() / 4 + 8 * half] = lanes_sum<4>(squares);
+    }
+}
+
+/* Sixteen threads for each head, two rows each. */
+struct OnlineSoftmax {
+    DEVICE void add(Exchange &shared, int n_rows, float eps)
+    {
+        int head = threadIdx.x / 16, first = threadIdx.x % 16 * 2;
+        float2 scores = {};
+        float squares = 0;
+#pragma unroll
+        for (int warp = 0; warp < WARPS; warp++) {
+            float2 part = at<float2>(&shared.scores[warp][head][first]);
+            scores = {scores.x + part.x, scores.y + part.y};
+            squares += shared.query_squares[warp][head];
+        }
+        float factor = score_factor(squares, eps);
+        scores = {first < n_rows ? factor * scores.x : -INFINITY,
+                  first + 1 < n_rows ? factor * scores.y : -INFINITY};
+        float next_peak = fmaxf(peak, lanes_max<16>(fmaxf(scores.x, scores.y)));
+        float2 weights = {power2(scores.x - next_peak), power2(scores.y - next_peak)};
+        float kept = power2(peak - next_peak);
+        peak = next_peak;
+        total = total * kept + lanes_sum<16>(weights.x + weights.y);
+        at<uint32_t>(&shared.weights[head][first]) = to_halves(weights);
+        if (first == 0) {
+            shared.kept[head] = kept;
+            shared.totals[head] = total;
+        }
+    }
+
+    float peak = -INFINITY, total = 0;
+};
+
+DEVICE void score_tile(const uint32_t queries[4][4], const PackedPiece keys[4], Exchange &shared)
+{
+#pragma unroll
+    for (int n = 0; n < 4; n++) {
+        float scores[4] = {};
+#pragma unroll
+        for (int k = 0; k < 4; k++)
+            mma(scores, queries[k], keys[n].pair(2 * k), keys[n].pair(2 * k + 1));
+        float *to = &shared.scores[warp_id()][lane_id() / 4][8 * n + 2 * (lane_id() % 4)];
+        at<float2>(to) = {scores[0], scores[1]};
+        at<float2>(to + 8 * SCORE_STRIDE) = {scores[2], scores[3]};
+    }
+}
+
+DEVICE void add_values(const PackedPiece values[4], const Exchange &shared, float sums[8][4])
+{
+    float kept[] = {shared.kept[lane_id() / 4], shared.kept[lane_id() / 4 + 8]};
+#pragma unroll
+    for (int i = 0; i < 32; i++)
+        sums[i / 4][i % 4] *= kept[i / 2 % 2];
+#pragma unroll
+    for (int k = 0; k < 2; k++) {
+        uint4 m = load_matrices(shared_address(&shared.weights[lane_id() % 16][16 * k + lane_id() / 16 * 8]));
+        uint32_t weights[] = {m.x, m.y, m.z, m.w};
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            mma(sums[i], weights, transpose(values[2 * k].pair(i)), transpose(values[2 * k + 1].pair(i)));
+    }
+}
+
+static __global__ void __launch_bounds__(THREADS, 2) attend_decode(KERNEL_ARGS(attend_args) a)
+{
+    __shared__ __align__(16) Exchange shared;
+    Turn turn(a.header);
+    int first_head = HEADS * blockIdx.x, split = blockIdx.y, row = blockIdx.z;
+    bool wanted = row < *a.header.count;
+    RowList list(a, row);
+    int tile = split * split_tiles(list);
+    int end_tile = min(tile + split_tiles(list), list.n_tiles());
+    if (!wanted || tile >= end_tile)
+        return;
+    if (list.selection)
+        turn.begin();
+    const uint8_t *address = entry_address(a, list, tile * TILE_ROWS + lane_id());
+    if (!list.selection)
+        turn.begin();
+
+    int g = lane_id() / 4, t = lane_id() % 4;
+    bool is_rotary = __shfl_sync(ALL_LANES, warp_id(), 0) == WARPS - 1;
+    uint4 loaded[2][2];
+    load_queries(a, row, first_head, loaded);
+    float4 rotations[4];
+#pragma unroll
+    for (int i = 0; i < 4 && is_rotary; i++)
+        rotations[i] = at<float4>(a.rotations + row * ROTARY_PAIRS, 4 * t + i);
+    PackedPiece pieces[4];
+    auto load_tile = [&] {
+#pragma unroll
+        for (int n = 0; n < 4; n++)
+            pieces[n].load((const uint8_t *)__shfl_sync(ALL_LANES, (uint64_t)address, 8 * n + g),
+                           4 * warp_id() + t, is_rotary);
+        if (tile + 1 < end_tile)
+            address = entry_address(a, list, (tile + 1) * TILE_ROWS + lane_id());
+    };
+    load_tile();
+    uint32_t queries[4][4];
+    prepare_queries(loaded, rotations, is_rotary, queries, shared);
+
+    OnlineSoftmax softmax;
+    float sums[8][4] = {};
+    for (;;) {
+#pragma unroll
+        for (PackedPiece &piece : pieces)
+            piece.unpack(is_rotary);
+        score_tile(queries, pieces, shared);
+        __syncthreads();
+        softmax.add(shared, list.length - tile * TILE_ROWS, a.eps);
+        __syncthreads();
+        add_values(pieces, shared, sums);
+        if (++tile == end_tile)
+            break;
+        load_tile();
+    }
+
+    int n_heads = a.queries.width / HEAD_WIDTH;
+    auto index_of = [&](int head) { return (row * n_heads + head) * ATTENTION_SPLITS + split; };
+    if (threadIdx.x % 16 == 0 && first_head + threadIdx.x / 16 < n_heads)
+        a.split_weights[index_of(first_head + threadIdx.x / 16)] = softmax.peak + __log2f(softmax.total);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        float factor = __fdividef(1, shared.totals[g + 8 * half]);
+        uint32_t pairs[8];
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            pairs[i] = to_halves({factor * sums[i][2 * half], factor * sums[i][2 * half + 1]});
+        int head = first_head + g + 8 * half;
+        uint4 *to = &at<uint4>(a.split_values + index_of(head) * HEAD_WIDTH, 8 * warp_id() + 2 * t);
+        if (head < n_heads) {
+            to[0] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+            to[1] = {pairs[4], pairs[5], pairs[6], pairs[7]};
+        }
+    }
+}
+
+constexpr int MERGE_THREADS = HEAD_WIDTH / 4;
+
+/* A block for each head. */
+static __global__ void __launch_bounds__(MERGE_THREADS, 8) attend_merge(KERNEL_ARGS(attend_args) a)
+{
+    static_assert(ATTENTION_SPLITS <= 32, "a lane for each split");
+    Turn turn(a.header);
+    int head = blockIdx.x, row = blockIdx.y, column = 4 * threadIdx.x;
+    if (row >= *a.header.count)
+        return;
+    RowList list(a, row);
+    int n_splits = DIV_UP(list.n_tiles(), split_tiles(list));
+    float sink = LOG2_E * a.sinks[head];
+    /* The kernel before this one has waited for the rotations. */
+    float4 back = at<float4>(a.rotations + row * ROTARY_PAIRS, max(column - N_CODES, 0) / 4);
+    turn.begin();
+    int first = (row * gridDim.x + head) * ATTENTION_SPLITS;
+    float weight = lane_id() < n_splits ? a.split_weights[first + lane_id()] : -INFINITY;
+    const uint2 *values = &at<uint2>(a.split_values + first * HEAD_WIDTH, threadIdx.x);
+    uint2 parts[ATTENTION_SPLITS];
+#pragma unroll
+    for (int i = 0; i < ATTENTION_SPLITS; i++)
+        parts[i] = i < n_splits ? values[i * MERGE_THREADS] : uint2{};
+    float peak = lanes_max(weight);
+    weight = power2(weight - peak);
+    weight *= __frcp_rn(lanes_sum(weight) + power2(sink - peak));
+    float4 sum = {};
+#pragma unroll
+    for (int i = 0; i < ATTENTION_SPLITS; i++) {
+        float2 low = to_floats(parts[i].x), high = to_floats(parts[i].y);
+        sum = sum + __shfl_sync(ALL_LANES, weight, i) * float4{low.x, low.y, high.x, high.y};
+    }
+    if (column >= N_CODES)
+        sum = rotate4(sum, {back.x, -back.y}, {back.z, -back.w});
+    store4(a.out, row, head * HEAD_WIDTH + column, sum);
+}
+
+kernel_launch attend_decode_kernel(const attend_args *a, int max_rows)
+{
+    int n_splits = a->compressed.ratio ? ATTENTION_SPLITS : a->window.history / TILE_ROWS + 1;
+    dim3 grid(DIV_UP(a->queries.width / HEAD_WIDTH, HEADS), MIN_OF(n_splits, ATTENTION_SPLITS), max_rows);
+    return launch_of(attend_decode, grid, THREADS);
+}
+
+kernel_launch attend_merge_kernel(const attend_args *a, int max_rows)
+{
+    return launch_of(attend_merge, dim3(a->queries.width / HEAD_WIDTH, max_rows), MERGE_THREADS);
+}

@@ -1,0 +1,88 @@
+/* Flash attention runs over a row's own list of cache rows: its window, then its compressed rows.
+ * All heads read the same rows, so the heads are the M of the tensor cores. */
+#pragma once
+
+#include "tiles.cuh"
+
+constexpr int WARPS = 8;
+constexpr int THREADS = 32 * WARPS;
+constexpr int TILE_ROWS = 32;
+constexpr int N_CODES = HEAD_WIDTH - ROTARY_WIDTH;
+constexpr int ROTARY_PAIRS = ROTARY_WIDTH / 2;
+constexpr float LOG2_E = 1.4426950408889634F;
+
+struct RowList {
+    DEVICE RowList(const attend_args &a, int index) : row(a.header.rows[index])
+    {
+        n_window = min(row.position, a.window.history) + 1;
+        int n_visible = visible_rows(a.compressed, row.position);
+        length = n_window + (a.selection ? min(n_visible, a.top_k) : n_visible);
+        selection = a.selection ? a.selection + (size_t)index * a.top_k : nullptr;
+    }
+
+    /* A compressed row's index, or -1 minus a window row's age. Past the end, the last again. */
+    DEVICE int entry(int i) const
+    {
+        i = min(i, length - 1) - n_window;
+        return i >= 0 && selection ? selection[i] : i;
+    }
+
+    DEVICE int n_tiles() const
+    {
+        return DIV_UP(length, TILE_ROWS);
+    }
+
+    device_row row;
+    const int32_t *selection;
+    int n_window, length;
+};
+
+/* Sixteen values of a packed row: piece 0 to 31. */
+struct PackedPiece {
+    DEVICE void load(const uint8_t *row, int piece, bool is_rotary)
+    {
+        __builtin_assume(__isGlobal(row));
+        if (is_rotary) {
+            first = at<uint4>(row + 32 * piece - N_CODES);
+            second = at<uint4>(row + 32 * piece - N_CODES + 16);
+        } else {
+            first = at<uint4>(row + 16 * piece);
+            second.x = row[HEAD_WIDTH + ROTARY_WIDTH + 16 * piece / FP8_BLOCK];
+        }
+    }
+
+    /* Moved into a half float, an E4M3 code is 2^8 too small. */
+    DEVICE void unpack(bool is_rotary)
+    {
+        if (is_rotary)
+            return;
+        uint32_t pairs[8];
+        half2 scale = power_of_two(second.x, 8);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            uint32_t high = __byte_perm(word_of(first, i / 2), 0, i % 2 ? 0x3424 : 0x1404);
+            pairs[i] = as_bits(as_half2(and_or(high >> 1, 0x3f803f80, high & 0x80008000)) * scale);
+        }
+        first = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        second = {pairs[4], pairs[5], pairs[6], pairs[7]};
+    }
+
+    DEVICE uint32_t pair(int i) const
+    {
+        return word_of(i < 4 ? first : second, i % 4);
+    }
+
+    uint4 first, second;
+};
+
+/* What a score is multiplied by: for the query's norm, for the width, and to use powers of two. */
+DEVICE float score_factor(float query_squares, float eps)
+{
+    return LOG2_E * rsqrtf(query_squares + HEAD_WIDTH * eps);
+}
+
+DEVICE float power2(float x)
+{
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
