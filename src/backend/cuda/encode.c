@@ -97,8 +97,7 @@ static void multiply(encoder *e, product_args a, size_t weight_bytes)
                         .weight_bytes = weight_bytes};
     for (int i = 0; i < a.n_parts; i++)
         touched.writes[i] = a.parts[i].out.data;
-    kernel_launch kernel =
-        (e->many_rows ? matmul_kernel : matvec_kernel)(&a, e->max_rows, &e->gpu->traits);
+    kernel_launch kernel = (e->many_rows ? matmul_kernel : a.lists.batches ? expert_matvec_kernel : matvec_kernel)(&a, e->max_rows, &e->gpu->traits);
     launcher_add(&e->launcher, kernel, &a.header, touched);
 }
 
@@ -270,6 +269,7 @@ static void encode_hc_update(encoder *e, const op *post, const op *pre, value st
         a.n_fn_rows = (int)pre->hc_pre.fn->n_rows;
         a.sums = work(e, WORK_HC_SUMS);
     }
+    a.header.yields = tune("Y", 11) & 1;
     LAUNCH(e, hc_update_kernel(&a, e->max_rows), a,
            {a.streams, a.mix, a.branch.y, a.branch.choices}, {a.updated, a.sums});
     e->hc_sums_of = pre ? pre->out[0] : NO_VALUE;
@@ -291,7 +291,9 @@ static void encode_hc_pre(encoder *e, const op *o)
                      .n_rounds = pre->n_rounds,
                      .hc_eps = pre->hc_eps};
     a.n_chunks = DIV_UP(a.out.width, hc_chunk_columns(e->many_rows));
+    a.header.yields = tune("Y", 11) & 1;
     LAUNCH(e, hc_mix_kernel(&a, e->max_rows), a, {a.streams, a.sums}, {a.out.data});
+    a.header.yields = false;
     if (a.mix)
         LAUNCH_LATER(e, sinkhorn_kernel(e->max_rows), a, {a.sums}, {a.mix});
 }
@@ -347,6 +349,7 @@ static void encode_index_query(encoder *e, const op *o)
 {
     index_query_args a = {e->header, data_of(e, o->in[0]), rotations_of(e, o->index_query.rope),
                           rows_of(e, o->out[0])};
+    a.header.yields = tune("Y", 11) & 4;
     LAUNCH(e, index_query_kernel(&a, e->max_rows), a, {a.in, work(e, WORK_ROTATIONS)},
            {a.out.data});
 }
@@ -365,8 +368,11 @@ static void encode_index_select(encoder *e, const op *o)
                       .shared_rows = e->many_rows ? 32 : 1};
     for (; a.first_row < e->max_rows; a.first_row += a.n_rows) {
         a.n_rows = score_rows(e->max_rows - a.first_row, a.score_stride);
+        a.header.yields = tune("Y", 11) & 4;
         LAUNCH(e, index_score_kernel(&a, &e->gpu->traits), a,
                {a.queries.data, a.head_weights, pages_name(e, a.keys)}, {a.scores});
+        a.header.yields = false;
+ if (tune("Y", 11) & 4) LAUNCH_LATER(e, index_select_kernel(&a), a, {a.scores}, {a.selection}); else
         LAUNCH(e, index_select_kernel(&a), a, {a.scores}, {a.selection});
     }
 }
@@ -390,6 +396,7 @@ static void encode_attend(encoder *e, const op *o)
                      .split_values = work(e, WORK_SPLIT_VALUES),
                      .split_weights = work(e, WORK_SPLIT_WEIGHTS)};
     if (!e->many_rows) {
+        a.header.yields = tune("Y", 11) & 8;
         LAUNCH(e, attend_decode_kernel(&a, e->max_rows), a,
                {a.queries.data, a.selection, rotations, ring_name(e, a.window),
                 pages_name(e, a.compressed)},
@@ -425,6 +432,7 @@ static void encode_embed(encoder *e, const op *o)
 static void encode_norm(encoder *e, const op *o)
 {
     norm_args a = {e->header, data_of(e, o->in[0]), norm_of(e, o->norm), rows_of(e, o->out[0])};
+    a.header.yields = tune("Y", 11) & 2;
     LAUNCH(e, norm_kernel(e->max_rows), a, {a.in}, {a.out.data});
 }
 

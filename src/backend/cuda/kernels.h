@@ -26,7 +26,8 @@ enum {
     MAX_EXPERTS_USED = 16,
     MAX_ROW_WIDTH = 8192, /* of what is normalised */
 
-    VECTOR_BATCH_ROWS = 8, /* rows that share one pass over an expert in a decode step */
+    VECTOR_BATCH_ROWS = 2, /* rows that share one pass over an expert in a decode step */
+    MATRIX_BATCH_ROWS = 128, /* at most, in a prefill step */
     ATTENTION_SPLITS = 20, /* blocks that may share one decode row's list of cache rows */
     HC_SUM_WIDTH = 36,
 };
@@ -51,11 +52,11 @@ typedef struct {
     uint8_t *const *pages;
 } device_row;
 
-/* The first member of every kernel's arguments. device.cuh explains `joins`. */
+/* The first member of every kernel's arguments. device.cuh explains the flags. */
 typedef struct {
     const int32_t *count; /* of the step's rows, or of its outputs */
     const device_row *rows;
-    bool joins;
+    bool joins, yields;
 #ifdef TUNING
     unsigned long long *trace;
 #endif
@@ -119,11 +120,12 @@ typedef struct {
 } embed_args;
 kernel_launch embed_kernel(const embed_args *a, int max_rows);
 
-/* ---- Products: matvec.cu, matmul.cu ---- */
+/* ---- Products: matvec.cu, expert_matvec.cu, matmul.cu ---- */
 
-/* A choice is row * n_used + k. A batch is a run of the sorted choices with the same expert. */
+/* A choice is row * n_used + k. A batch is some choices of the same expert; those of batch i start
+ * at choices[i * the most rows of a batch]. */
 typedef struct {
-    int32_t expert, first, n_choices, unused;
+    int32_t expert, n_choices;
 } expert_batch;
 
 typedef struct {
@@ -158,13 +160,14 @@ typedef struct {
     size_t expert_bytes;
     bool lists_settled; /* they may be read before the kernel's turn */
     /* Set by the kernel's chooser. */
-    int n_units, n_tiles, n_splits, n_stages, warp_bytes;
+    int n_units, n_tiles, n_splits, n_stages, ring_bytes, warm_rows;
     uint32_t used_inverse; /* 2^31 / n_used */
 } product_args;
 
 /* The parts have one type, except where this says that the first one's kernel takes another. */
 bool matvec_mixes(tensor_type first, tensor_type second);
 kernel_launch matvec_kernel(product_args *a, int max_rows, const gpu_traits *gpu);
+kernel_launch expert_matvec_kernel(product_args *a, int max_rows, const gpu_traits *gpu);
 kernel_launch matmul_kernel(product_args *a, int max_rows, const gpu_traits *gpu);
 int matmul_batch_rows(const gpu_traits *gpu);
 
@@ -344,6 +347,8 @@ kernel_launch stream_kernel(const gpu_traits *gpu);
 
 #ifdef TUNING
 int tune(const char *name, int fallback);
+#else
+#define tune(name, fallback) (fallback)
 #endif
 
 #ifdef __cplusplus

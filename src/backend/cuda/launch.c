@@ -11,8 +11,11 @@ cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream,
 {
     /* Kernels share a multiprocessor only if they divide its L1 and shared memory alike. */
     int shared_percent = overlap ? tune("CARVE", 100) : cudaSharedmemCarveoutDefault;
-    cudaError_t status = cudaFuncSetAttribute(
-        kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes);
+    struct cudaFuncAttributes allowed;
+    cudaError_t status = cudaFuncGetAttributes(&allowed, kernel.function);
+    if (status == cudaSuccess && allowed.maxDynamicSharedSizeBytes < kernel.shared_bytes)
+        status = cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      kernel.shared_bytes);
     if (status != cudaSuccess)
         return status;
     cudaLaunchAttribute attributes[] = {
@@ -50,7 +53,7 @@ static bool clash(const accesses *earlier, const accesses *later)
 
 static bool must_join(const launcher *l, const accesses *touched)
 {
-    bool joins = !l->overlap || l->n_launched == 0 || l->group_size == MOST_TOGETHER ||
+    bool joins = !l->overlap || l->n_launched == 0 || l->group_yields || l->group_size == MOST_TOGETHER ||
                  l->op_index - l->group_first_op >= DECODE_SLACK_OPS;
     for (int i = 0; i < l->group_size; i++)
         joins |= clash(&l->group[i], touched);
@@ -61,6 +64,7 @@ static void launch(launcher *l, kernel_launch kernel, launch_header *args, const
                    int op_index)
 {
     args->joins = must_join(l, touched);
+    l->group_yields = args->yields = args->yields && args->joins && l->overlap;
     if (args->joins)
         l->group_size = 0;
     l->group_first_op = args->joins ? op_index : MIN_OF(l->group_first_op, op_index);
@@ -150,5 +154,5 @@ bool launcher_settled(const launcher *l, const void *buffer)
     for (int i = 0; i < l->n_held; i++)
         if (contains(l->held[i].touched.writes, buffer))
             return false;
-    return true;
+    return !l->group_yields;
 }

@@ -30,6 +30,7 @@ typedef struct {
     int op_index; /* the caller keeps this current */
     accesses group[MOST_TOGETHER];
     int group_size, group_first_op;
+    bool group_yields;
     held_kernel held[MOST_HELD];
     int n_held;
 #ifdef TUNING
@@ -37,7 +38,7 @@ typedef struct {
 #endif
 } launcher;
 
-/* `args` starts with a launch_header, whose `joins` is set here. */
+/* `args` starts with a launch_header, whose `joins` is set here. `yields` is a wish. */
 void launcher_add(launcher *l, kernel_launch kernel, launch_header *args, accesses touched);
 
 /* For a short kernel whose result is not needed at once: it waits for a long one to run beside. */

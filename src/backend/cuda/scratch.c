@@ -84,11 +84,11 @@ static void need_for_ffn(size_t *sizes, const plan *p, const op *o, size_t n_row
     size_t hidden_width = (size_t)o->ffn.gate->n_rows;
     if (o->kind == OP_EXPERTS) {
         int n_used = p->values[o->in[1]].width;
-        int n_batches = most_batches((int)n_rows, n_used, (int)o->ffn.gate->n_matrices,
-                                     VECTOR_BATCH_ROWS);
+        size_t n_experts = (size_t)o->ffn.gate->n_matrices;
         n_rows *= (size_t)n_used;
-        need(sizes, WORK_BATCHES, (size_t)n_batches + 1, sizeof(expert_batch)); /* and the count */
-        need(sizes, WORK_CHOICES, n_rows, sizeof(int32_t));
+        /* Each batch has a choice, and each expert at most one batch that is not full. */
+        need(sizes, WORK_BATCHES, n_rows + 1, sizeof(expert_batch)); /* and the count */
+        need(sizes, WORK_CHOICES, n_rows + n_experts * MATRIX_BATCH_ROWS, sizeof(int32_t));
         need(sizes, WORK_EXPERT_OUT, n_rows, (size_t)o->ffn.down->n_rows * sizeof(float));
     }
     need(sizes, o->kind == OP_EXPERTS ? WORK_EXPERT_HIDDEN : WORK_FFN_HIDDEN, n_rows,

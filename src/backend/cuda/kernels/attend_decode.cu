@@ -215,9 +215,8 @@ static __global__ void __launch_bounds__(MERGE_THREADS, 8) attend_merge(KERNEL_A
     RowList list(a, row);
     int n_splits = DIV_UP(list.n_tiles(), split_tiles(list));
     float sink = LOG2_E * a.sinks[head];
-    /* The kernel before this one has waited for the rotations. */
-    float4 back = at<float4>(a.rotations + row * ROTARY_PAIRS, max(column - N_CODES, 0) / 4);
     turn.begin();
+    float4 back = at<float4>(a.rotations + row * ROTARY_PAIRS, max(column - N_CODES, 0) / 4);
     int first = (row * gridDim.x + head) * ATTENTION_SPLITS;
     float weight = lane_id() < n_splits ? a.split_weights[first + lane_id()] : -INFINITY;
     const uint2 *values = &at<uint2>(a.split_values + first * HEAD_WIDTH, threadIdx.x);

@@ -15,7 +15,10 @@ constexpr unsigned ALL_LANES = 0xffffffffU;
  * Kernels come in groups whose members do not depend on each other. The first of a group `joins`:
  * it may fetch weights early, but begin() waits until all earlier kernels have ended. Only then
  * does it let the next kernel start, so the rest of the group need not wait, and runs beside it.
- * Those wait at their end instead: waiting for the last kernel is then waiting for all. */
+ * Those wait at their end instead: waiting for the last kernel is then waiting for all.
+ *
+ * A short kernel that `yields` is a group of its own, and lets the next start at once, so that the
+ * next long one fetches weights while several short ones run. */
 class Turn
 {
   public:
@@ -25,6 +28,8 @@ class Turn
         stamp(0, false);
 #endif
 #if __CUDA_ARCH__ >= 900
+        if (header.yields)
+            asm volatile("griddepcontrol.launch_dependents;");
         if (!header.joins) /* the load is there to drop stale lines from L1, as a wait would */
             asm volatile("griddepcontrol.launch_dependents;\n"
                          "{ .reg .b32 unused; ld.acquire.gpu.global.b32 unused, [%0]; }" ::"l"(header.count)
@@ -102,6 +107,15 @@ DEVICE T lanes_max(T x)
     for (int distance = LANES / 2; distance; distance /= 2)
         x = max(x, __shfl_xor_sync(ALL_LANES, x, distance));
     return x;
+}
+
+/* Lane 4g + t returns the sum of x[t] over those four lanes. */
+DEVICE float quad_sums(const float x[4])
+{
+    bool odd = lane_id() & 1, upper = lane_id() & 2;
+    float low = (odd ? x[1] : x[0]) + __shfl_xor_sync(ALL_LANES, odd ? x[0] : x[1], 1);
+    float high = (odd ? x[3] : x[2]) + __shfl_xor_sync(ALL_LANES, odd ? x[2] : x[3], 1);
+    return (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, 2);
 }
 
 /* Once in a kernel. */

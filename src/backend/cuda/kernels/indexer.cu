@@ -44,10 +44,7 @@ DEVICE float weigh_heads(const PanelSums sums[2], const float *head_weights)
             scores[i] = fmaf(weights.y, fmaxf(pair[1], 0), scores[i]);
         }
     }
-    bool odd = lane_id() & 1, upper = lane_id() & 2;
-    float low = (odd ? scores[1] : scores[0]) + __shfl_xor_sync(ALL_LANES, odd ? scores[0] : scores[1], 1);
-    float high = (odd ? scores[3] : scores[2]) + __shfl_xor_sync(ALL_LANES, odd ? scores[2] : scores[3], 1);
-    return (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, 2);
+    return quad_sums(scores);
 }
 
 /* A block holds 256 keys in registers while a run of rows passes through shared memory. */

@@ -161,7 +161,7 @@ static __global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul(KERNEL_ARGS(
     Turn turn(a.header);
     turn.begin();
     int index = blockIdx.z * gridDim.x + blockIdx.x;
-    Pass pass = a.lists.batches ? Pass::of_expert(a, index) : Pass::of_rows(a, index, MOST_ROWS);
+    Pass pass = a.lists.batches ? Pass::of_expert(a, index, MOST_ROWS) : Pass::of_rows(a, index, MOST_ROWS);
     if (pass.n_rows <= 0)
         return;
     Unit unit(a, blockIdx.y, HALF_ROWS);
@@ -182,6 +182,7 @@ static __global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul(KERNEL_ARGS(
 
 int matmul_batch_rows(const gpu_traits *gpu)
 {
+    static_assert(MATRIX_BATCH_ROWS == 2 * PANEL_ROWS);
     return gpu->has_wgmma ? 2 * PANEL_ROWS : PANEL_ROWS;
 }
 

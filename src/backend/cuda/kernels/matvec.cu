@@ -1,15 +1,10 @@
-/* Products of a decode step, which are bound by reading the weights.
- *
- * A warp takes two strips and a share of their columns. How the columns are shared depends on the
- * matrices alone, and a tensor core treats each row alike, so a row's sums do not depend on the
- * rest of the step. */
-#include "weight_ring.cuh"
+/* Dense products of a decode step, which are bound by reading the weights. */
+#include "warp_share.cuh"
 
 #include <type_traits>
 
 /* Padded so that a warp's stores fall in different banks. */
 constexpr int SUM_STRIDE = PAIR_ROWS + 4;
-constexpr int OCTET_SUM_BYTES = 8 * SUM_STRIDE * sizeof(float);
 
 /* The input rows as right operands, loaded a slab ahead: L2 is slow while the weights stream. */
 template <int OCTETS>
@@ -31,150 +26,77 @@ class InputReader
 #pragma unroll
         for (int o = 0; o < OCTETS; o++) {
 #pragma unroll
-            for (int quarter = 0; quarter < 4; quarter++) {
-                uint4 &v = values[slab][o][quarter];
-                asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-                             : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                             : "l"(next[o] + 4 * quarter));
-            }
+            for (int quarter = 0; quarter < 4; quarter++)
+                values[4 * slab + quarter][o] = load_here(next[o] + 4 * quarter);
             next[o] += SLAB_COLUMNS / 8;
         }
     }
 
-    uint4 values[2][OCTETS][4];
+    /* Brings all of a few rows into L1, before the queue to L2 fills up with weights. */
+    DEVICE void warm(const device_rows &in, int first_row, int n_rows, int first_column, int n_tiles) const
+    {
+        constexpr int SECTOR_COLUMNS = 16;
+        __shared__ uint32_t unused[32];
+#pragma unroll 1
+        for (int row = first_row; row < first_row + n_rows; row++)
+#pragma unroll 1
+            for (int i = SLAB_COLUMNS + SECTOR_COLUMNS * lane_id(); i < n_tiles * TILE_COLUMNS; i += 32 * SECTOR_COLUMNS)
+                copy4_async(&unused[lane_id()], &at<half>(in.data, row * in.width + first_column + i));
+    }
+
+    uint4 values[8][OCTETS];
 
   private:
     const uint4 *next[OCTETS];
 };
 
+/* A pass has up to 8 * OCTETS rows. */
 template <typename Type, int OCTETS>
-DEVICE void multiply_tile(WeightRing<Type> &ring, InputReader<OCTETS> &input, bool more,
-                          const uint4 *table, float sums[2][OCTETS][4])
-{
-    constexpr int STAGE_QUARTERS = WeightRing<Type>::STAGE_QUARTERS;
-    typename Type::Head heads[2];
-#pragma unroll
-    for (int step = 0; step < 8; step++) {
-        int slab = step / 4, quarter = step % 4;
-        if (step == 0 || (step == 4 && more))
-            input.load(slab ^ 1);
-        if (step % STAGE_QUARTERS == 0)
-            ring.wait();
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const uint8_t *tile = ring.tile(i, step);
-            if (quarter == 0)
-                heads[i] = Type::load_head(tile, slab, lane_id());
-            Fragments w = decode_quarter<Type>(
-                heads[i], Type::load_codes(tile, slab, lane_id(), quarter), quarter, table);
-#pragma unroll
-            for (int o = 0; o < OCTETS; o++) {
-                uint4 x = input.values[slab][o][quarter];
-                mma(sums[i][o], w.steps[0], x.x, x.y);
-                mma(sums[i][o], w.steps[1], x.z, x.w);
-            }
-        }
-        if ((step + 1) % STAGE_QUARTERS == 0)
-            ring.advance();
-    }
-}
-
-/* One warp's share of a product. A pass has up to 8 * OCTETS rows. */
-template <typename Type, int OCTETS>
-class WarpProduct
-{
-  public:
-    DEVICE WarpProduct(const product_args &a, const Unit &unit, int warp, uint4 *shared)
-        : a(a), unit(unit), table(shared), split(warp & (a.n_splits - 1)),
-          ring(warp, &at<uint8_t>(shared, Type::TABLE_BYTES + warp * a.warp_bytes), a.n_stages)
-    {
-        int split_bits = __ffs(a.n_splits) - 1;
-        first_tile = a.n_tiles * split >> split_bits;
-        n_tiles = (a.n_tiles * (split + 1) >> split_bits) - first_tile;
-        own_sums = &at<uint8_t>(shared, Type::TABLE_BYTES + (warp + 1) * a.warp_bytes -
-                                            OCTETS * OCTET_SUM_BYTES);
-    }
-
-    DEVICE void fetch(const Pass &pass)
-    {
-        ring.start(unit.strip<Type>(pass.expert, 0, 0) + first_tile * Type::TILE_BYTES,
-                   unit.strip<Type>(pass.expert, 1, 0) + first_tile * Type::TILE_BYTES, n_tiles);
-    }
-
-    DEVICE void multiply(int lane_in_row)
-    {
-        InputReader<OCTETS> input(a.in, lane_in_row, unit.first_column + first_tile * TILE_COLUMNS);
-        input.load(0);
-#pragma unroll
-        for (int i = 0; i < 8 * OCTETS; i++)
-            sums[i % 2][i / 8][i / 2 % 4] = 0;
-#pragma unroll 1
-        for (int left = n_tiles; left > 0; left--)
-            multiply_tile<Type, OCTETS>(ring, input, left > 1, table, sums);
-    }
-
-    /* Adds up the splits. Lane i gives the index and the scale of row i. Has a barrier. */
-    DEVICE void write_out(int n_rows, int lane_out_row, float lane_scale) const
-    {
-#pragma unroll
-        for (int i = 0; i < 8 * OCTETS; i++) {
-            int strip = i % 2, octet = i / 8, j = i / 2 % 4;
-            at<float>(own_sums, (8 * octet + 2 * (lane_id() % 4) + j % 2) * SUM_STRIDE +
-                                    16 * strip + j / 2 * 8 + lane_id() / 4) = sums[strip][octet][j];
-        }
-        __syncthreads();
-        int column = unit.first + lane_id();
-#pragma unroll 1
-        for (int row = split; row < n_rows; row += a.n_splits) {
-            float sum = 0;
-#pragma unroll
-            for (int i = 0; i < PRODUCT_WARPS; i++)
-                if (i < a.n_splits)
-                    sum += at<float>(own_sums + (i - split) * a.warp_bytes, row * SUM_STRIDE + lane_id());
-            float second = __shfl_down_sync(ALL_LANES, sum, STRIP_ROWS);
-            int out_row = __shfl_sync(ALL_LANES, lane_out_row, row);
-            float scale = __shfl_sync(ALL_LANES, lane_scale, row);
-            if (column < unit.end)
-                store1(unit.part.out, out_row, column, scale * unit.finish(out_row, column, sum, second));
-        }
-    }
-
-  private:
-    const product_args &a;
-    const Unit &unit;
-    const uint4 *table;
-    int split, first_tile, n_tiles;
-    WeightRing<Type> ring;
-    uint8_t *own_sums;
-    float sums[2][OCTETS][4];
-};
-
-/* The shuffle tells the compiler that all that follows from this is the same in each lane. */
-DEVICE int uniform_warp_id()
-{
-    return __shfl_sync(ALL_LANES, warp_id(), 0);
-}
-
-DEVICE Unit unit_of_warp(const product_args &a, int warp)
-{
-    return Unit(a, (blockIdx.x * PRODUCT_WARPS + warp) >> (__ffs(a.n_splits) - 1), STRIP_ROWS);
-}
-
-template <typename Type, int OCTETS>
-DEVICE void run_dense(const product_args &a, const Unit &unit, int warp, const Turn &turn)
+DEVICE void multiply(const product_args &a, const WarpShare &share, const Turn &turn)
 {
     extern __shared__ uint4 shared[];
-    WarpProduct<Type, OCTETS> product(a, unit, warp, shared);
+    uint8_t *rings = &at<uint8_t>(shared, Type::TABLE_BYTES);
     Pass pass = Pass::of_rows(a, blockIdx.y, 8 * OCTETS);
-    product.fetch(pass); /* without waiting to learn whether there are rows */
+    WeightRing<Type> ring(share.warp, a, rings);
+    Strips<Type> strips = share.strips<Type>();
+    ring.start(strips); /* without waiting to learn whether there are rows */
     if (Type::TABLE_BYTES) {
         Type::fill_table(shared);
         __syncthreads();
     }
-    turn.begin();
     int lane_row = pass.out_row(a, lane_id());
-    product.multiply(lane_row);
-    product.write_out(pass.n_rows, lane_row, 1);
+    InputReader<OCTETS> input(a.in, lane_row, share.first_column());
+    turn.begin();
+
+    input.load(0);
+    if (pass.n_rows <= a.warm_rows)
+        input.warm(a.in, blockIdx.y * 8 * OCTETS, pass.n_rows, share.first_column(), share.n_tiles);
+    float sums[2][OCTETS][4] = {};
+#pragma unroll 1
+    for (int left = share.n_tiles; left > 0; left--) {
+        input.load(1);
+        for_fragments(ring, strips, shared, [&](int strip, int step, const Fragments &w) {
+#pragma unroll
+            for (int o = 0; o < OCTETS; o++) {
+                uint4 x = input.values[step][o];
+                mma(sums[strip][o], w.steps[0], x.x, x.y);
+                mma(sums[strip][o], w.steps[1], x.z, x.w);
+            }
+            if (strip == 1 && step == 3 && left > 1)
+                input.load(0);
+        });
+    }
+
+    /* A warp's sums go where its ring was. */
+    auto sums_of = [&](int warp, int row) { return &at<float>(rings + warp * a.ring_bytes, row * SUM_STRIDE); };
+#pragma unroll
+    for (int i = 0; i < 8 * OCTETS; i++) {
+        int strip = i % 2, octet = i / 8, j = i / 2 % 4;
+        sums_of(share.warp, 8 * octet + 2 * (lane_id() % 4) + j % 2)[16 * strip + j / 2 * 8 + lane_id() / 4] =
+            sums[strip][octet][j];
+    }
+    __syncthreads();
+    share.write_out(share.split, pass.n_rows, lane_row, 1, sums_of);
 }
 
 /* The published files mix Q8_0 with F16 on one input, so that kernel takes both. */
@@ -182,46 +104,13 @@ template <typename Type, int OCTETS>
 static __global__ void __launch_bounds__(PRODUCT_THREADS, OCTETS > 1 ? 2 : 3)
     matvec(KERNEL_ARGS(product_args) a)
 {
+    static_assert(WeightRing<Q8_0>::STAGE_BYTES >= WeightRing<F16>::STAGE_BYTES);
     Turn turn(a.header);
-    int warp = uniform_warp_id();
-    Unit unit = unit_of_warp(a, warp);
-    if (std::is_same_v<Type, Q8_0> && unit.part.type == TYPE_F16)
-        run_dense<F16, OCTETS>(a, unit, warp, turn);
+    WarpShare share(a);
+    if (std::is_same_v<Type, Q8_0> && share.unit.part.type == TYPE_F16)
+        multiply<F16, OCTETS>(a, share, turn);
     else
-        run_dense<Type, OCTETS>(a, unit, warp, turn);
-}
-
-/* A block keeps its rows of the matrices, and goes from expert to expert. */
-template <typename Type>
-static __global__ void __launch_bounds__(PRODUCT_THREADS, 3) expert_matvec(KERNEL_ARGS(product_args) a)
-{
-    extern __shared__ uint4 shared[];
-    Turn turn(a.header);
-    int warp = uniform_warp_id();
-    Unit unit = unit_of_warp(a, warp);
-    WarpProduct<Type, 1> product(a, unit, warp, shared);
-    Type::fill_table(shared);
-    __syncthreads();
-    if (!a.lists_settled)
-        turn.begin();
-    Pass pass = Pass::of_expert(a, blockIdx.y);
-    int lane_row = pass.out_row(a, lane_id());
-    if (pass.n_rows)
-        product.fetch(pass);
-    if (a.lists_settled)
-        turn.begin();
-    for (int index = blockIdx.y + gridDim.y; pass.n_rows; index += gridDim.y) {
-        Pass next = Pass::of_expert(a, index);
-        int next_lane_row = next.out_row(a, lane_id());
-        float lane_scale = a.choice_weights ? a.choice_weights[lane_row] : 1;
-        product.multiply(input_row(a, lane_row));
-        if (next.n_rows)
-            product.fetch(next);
-        __syncthreads(); /* the sums of the pass before have been read */
-        product.write_out(pass.n_rows, lane_row, lane_scale);
-        pass = next;
-        lane_row = next_lane_row;
-    }
+        multiply<Type, OCTETS>(a, share, turn);
 }
 
 bool matvec_mixes(tensor_type first, tensor_type second)
@@ -229,35 +118,17 @@ bool matvec_mixes(tensor_type first, tensor_type second)
     return first == second || (first == TYPE_Q8_0 && second == TYPE_F16);
 }
 
-static void choose_splits(product_args *a)
-{
-    /* Enough warps to keep the largest cards busy with one row; measured on an H200. */
-    const int wanted_warps = a->lists.batches ? tune("EW", 3072) / a->lists.n_used : tune("DW", 2048);
-    divide_work(a, STRIP_ROWS, 1);
-    a->n_splits = 1;
-    while (2 * a->n_splits <= MIN_OF(a->n_tiles, PRODUCT_WARPS) && a->n_units * a->n_splits < wanted_warps)
-        a->n_splits *= 2;
-    divide_work(a, STRIP_ROWS, PRODUCT_WARPS / a->n_splits);
-}
-
 kernel_launch matvec_kernel(product_args *a, int max_rows, const gpu_traits *gpu)
 {
-    choose_splits(a);
-    int n_blocks = a->n_units * a->n_splits / PRODUCT_WARPS;
-    bool is_experts = a->lists.batches;
-    a->n_stages = !gpu->has_overlap ? 2 : is_experts ? tune("ES", 2) : n_blocks <= gpu->n_multiprocessors + 8 ? tune("S1", 3) : tune("S2", 2);
+    /* Enough warps to keep the memory of the largest cards busy; measured on an H200. */
+    int n_blocks = share_work(a, tune("DW", 2048));
+    a->n_stages = !gpu->has_overlap ? 2 : n_blocks <= gpu->n_multiprocessors + 8 ? tune("S1", 3) : tune("S2", 2);
+    a->warm_rows = tune("WR", 2);
     return for_type(a->parts[0].type, [&](auto t) {
         using Type = decltype(t);
-        static_assert(WeightRing<Q8_0>::STAGE_BYTES >= WeightRing<F16>::STAGE_BYTES);
-        /* A dense product's sums go where its ring was, but an expert's ring is never idle. */
-        a->warp_bytes = a->n_stages * WeightRing<Type>::STAGE_BYTES + (is_experts ? OCTET_SUM_BYTES : 0);
-        int shared_bytes = Type::TABLE_BYTES + PRODUCT_WARPS * a->warp_bytes;
-        if (is_experts) {
-            int n_at_once = MAX_OF(3 * gpu->n_multiprocessors / n_blocks, 1);
-            dim3 grid(n_blocks, MIN_OF(n_at_once, max_rows * a->lists.n_used));
-            return launch_of(expert_matvec<Type>, grid, PRODUCT_THREADS, shared_bytes);
-        }
+        a->ring_bytes = a->n_stages * WeightRing<Type>::STAGE_BYTES;
         return launch_of(max_rows > 8 ? matvec<Type, 2> : matvec<Type, 1>,
-                         dim3(n_blocks, DIV_UP(max_rows, 16)), PRODUCT_THREADS, shared_bytes);
+                         dim3(n_blocks, DIV_UP(max_rows, 16)), PRODUCT_THREADS,
+                         Type::TABLE_BYTES + PRODUCT_WARPS * a->ring_bytes);
     });
 }

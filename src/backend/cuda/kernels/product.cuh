@@ -13,21 +13,17 @@ struct Pass {
         return {index * most_rows, min(*a.header.count - index * most_rows, most_rows), 0, false};
     }
 
-    /* From L2, because a kernel may read the lists before its turn. */
-    static DEVICE Pass of_expert(const product_args &a, int index)
+    static DEVICE Pass of_expert(const product_args &a, int index, int most_rows)
     {
-        int4 batch = __ldcg(reinterpret_cast<const int4 *>(a.lists.batches) +
-                            min(index, a.lists.most_batches - 1));
-        bool exists = index < __ldcg(a.lists.n_batches);
-        return {exists ? batch.y : 0, __shfl_sync(ALL_LANES, exists ? batch.z : 0, 0),
-                __shfl_sync(ALL_LANES, batch.x, 0), true};
+        expert_batch batch = a.lists.batches[min(index, a.lists.most_batches - 1)];
+        return {index * most_rows, index < *a.lists.n_batches ? batch.n_choices : 0, batch.expert, true};
     }
 
     /* Rows past the end repeat the first, so that loads need no guard. */
     DEVICE int out_row(const product_args &a, int i) const
     {
         i = first + (i < n_rows ? i : 0);
-        return is_expert ? __ldcg(a.lists.choices + i) : i;
+        return is_expert ? a.lists.choices[i] : i;
     }
 
     int first, n_rows, expert;

@@ -77,14 +77,12 @@ DEVICE int choose(const route_args &a, int row, const float bias[PER_LANE])
 DEVICE int make_batches(const route_args &a, int count)
 {
     int n_batches = (count + a.batch_rows - 1) >> (__ffs(a.batch_rows) - 1);
-    unsigned before = block_prefix(n_batches << 19 | count); /* both sums in one */
-    int first = before & 0x7ffff, first_batch = before >> 19;
+    int first = block_prefix(n_batches);
     for (int i = 0; i < n_batches; i++)
-        a.lists.batches[first_batch + i] = {(int)threadIdx.x, first + i * a.batch_rows,
-                                            min(a.batch_rows, count - i * a.batch_rows), 0};
+        a.lists.batches[first + i] = {(int)threadIdx.x, min(a.batch_rows, count - i * a.batch_rows)};
     if (threadIdx.x == THREADS - 1)
-        *a.lists.n_batches = first_batch + n_batches;
-    return first;
+        *a.lists.n_batches = first + n_batches;
+    return first * a.batch_rows;
 }
 
 /* The order within an expert varies from run to run, which no result depends on. */

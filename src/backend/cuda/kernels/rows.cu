@@ -39,8 +39,9 @@ static __global__ void copy_rows(KERNEL_ARGS(copy_args) a)
 }
 
 constexpr int ARGMAX_THREADS = 1024;
+constexpr int IN_FLIGHT = 32;
 
-static __global__ void argmax(KERNEL_ARGS(argmax_args) a)
+static __global__ void __launch_bounds__(ARGMAX_THREADS) argmax(KERNEL_ARGS(argmax_args) a)
 {
     __shared__ unsigned long long warp_best[32];
     Turn turn(a.header);
@@ -51,11 +52,17 @@ static __global__ void argmax(KERNEL_ARGS(argmax_args) a)
     const float *in = a.in + (size_t)blockIdx.x * a.width;
     float largest = -INFINITY, zero_if_finite = 0;
     int index = 0;
-#pragma unroll 32
-    for (int i = threadIdx.x; i < a.width; i += ARGMAX_THREADS) {
-        zero_if_finite += 0 * in[i];
-        index = in[i] > largest ? i : index;
-        largest = fmaxf(in[i], largest);
+    for (int first = threadIdx.x; first < a.width; first += IN_FLIGHT * ARGMAX_THREADS) {
+        float values[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            values[i] = in[min(first + i * ARGMAX_THREADS, a.width - 1)];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+            zero_if_finite += 0 * values[i];
+            index = values[i] > largest ? min(first + i * ARGMAX_THREADS, a.width - 1) : index;
+            largest = fmaxf(values[i], largest);
+        }
     }
     auto best = lanes_max((unsigned long long)sort_key(largest) << 32 | ~(unsigned)index);
     if (lane_id() == 0)

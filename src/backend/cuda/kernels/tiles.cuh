@@ -30,6 +30,13 @@ DEVICE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t bits)
     return out;
 }
 
+DEVICE uint32_t and_xor(uint32_t a, uint32_t mask, uint32_t bits)
+{
+    uint32_t out;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(out) : "r"(a), "r"(mask), "r"(bits));
+    return out;
+}
+
 /* The integers of BITS bits at `shift` in each half of the word. Set into the mantissa of a power
  * of two whose bit there is worth one, they need only a subtraction. */
 template <int BITS>
@@ -163,10 +170,9 @@ static __device__ const uint8_t iq2_grid[256][8] __align__(8) = {
 #include "gguf/iq2_xxs_grid.inc"
 };
 
-/* A lane has a word of grid indexes for each row, and two words of signs. Its eight quarters are
- * numbered n = 4 * row + quarter; pair i of a quarter has bits 15 - s and 31 - s of word i / 2, with
- * s = n + 8 * (i % 2). As in the file, one sign of each eight follows from the parity of the rest:
- * the top byte of the second word holds the two scales instead. */
+/* For each row a lane has a word of grid indexes and a word of signs, where pair i of quarter q has
+ * bits 4i + q and 16 + 4i + q. As in the file, the eighth sign of a quarter follows from the parity
+ * of the rest: the top four bits hold the scale instead. */
 struct IQ2_XXS : TileType<1056> {
     /* Eight copies of the grid as halves, so that eight lanes never meet in a bank. */
     static constexpr int TABLE_BYTES = 256 * 8 * 16;
@@ -195,45 +201,50 @@ struct IQ2_XXS : TileType<1056> {
                 table[8 * index + (index + copy) % 8] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
 
+    static DEVICE uint32_t signs(const Head &head, int row)
+    {
+        uint32_t stored = word_of(head.blocks, 2 * row + 1);
+        uint32_t parities = stored ^ stored << 16;
+        parities ^= parities << 8;
+        return and_xor(parities ^ parities << 4, 0xf0000000, stored);
+    }
+
+    static DEVICE uint32_t odd_scale(const Head &head, int row)
+    {
+        return word_of(head.blocks, 2 * row + 1) >> 27 | 1;
+    }
+
+    /* In a table with 128 bytes for each index. One instruction picks the index and scales it. */
+    static DEVICE uint32_t table_offset(const Head &head, int row, int quarter, uint32_t copy_offset)
+    {
+        return __dp4a(word_of(head.blocks, 2 * row), 128U << 8 * quarter, copy_offset);
+    }
+
     static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *table,
                               uint32_t out[4])
     {
-        uint32_t parities = head.blocks.z ^ head.blocks.w;
-        parities ^= parities << 16;
-        uint32_t signs[] = {head.blocks.z, head.blocks.w ^ ((parities ^ parities << 8) & 0xff000000)};
-        /* 1024 and 64 carry the two scales s, of which 2s + 1 is wanted. */
-        half2 carried = as_half2(and_or(__byte_perm(head.blocks.w, 0, 0x4343), 0x00f0000f, 0x54006400));
-        half2 scales = __hfma2(carried, __float2half2_rn(2), __floats2half2_rn(-2047, -127)) *
-                       as_half2(head.scales);
-        /* One instruction picks the index and makes it an offset. */
-        uint32_t offset = __dp4a(word_of(head.blocks, row), 128U << 8 * quarter, threadIdx.x % 8 * 16);
-        uint4 magnitudes = at<uint4>(&at<uint8_t>(table, offset));
+        half2 scales = fields_to_halves<5>(odd_scale(head, 0) | odd_scale(head, 1) << 16, 0) * as_half2(head.scales);
+        uint4 magnitudes = at<uint4>(&at<uint8_t>(table, table_offset(head, row, quarter, threadIdx.x % 8 * 16)));
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            uint32_t flips = signs[i / 2] << (4 * row + quarter + i % 2 * 8) & 0x80008000;
+            uint32_t flips = signs(head, row) << (15 - 4 * i - quarter) & 0x80008000;
             out[i] = as_bits(as_half2(word_of(magnitudes, i) ^ flips) * half_of_row(as_bits(scales), row));
         }
     }
 
     static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
     {
-        uint32_t indexes[2], signs[2] = {}, scales = 0;
         for (int row = 0; row < 2; row++) {
             const uint8_t *block = rows[row] + 2 + 8 * (4 * slab + lane % 4);
             uint32_t stored = read_bytes(block + 4, 4);
-            indexes[row] = read_bytes(block, 4);
-            scales |= stored >> 28 << 4 * row;
-            for (int quarter = 0; quarter < 4; quarter++) {
-                uint32_t bits = stored >> 7 * quarter & 127;
-                bits |= __popc(bits) << 7;
-                for (int i = 0; i < 8; i++)
-                    signs[i / 4] |= (bits >> i & 1) << (15 + i % 2 * 16 - i / 2 % 2 * 8 - 4 * row - quarter);
-            }
+            uint32_t signs = stored & 0xf0000000;
+            for (int quarter = 0; quarter < 4; quarter++)
+                for (int i = 0; i < 7; i++)
+                    signs |= (stored >> (7 * quarter + i) & 1) << (i % 2 * 16 + i / 2 * 4 + quarter);
+            at<uint2>(tile + 512 * slab, 2 * lane + row) = {read_bytes(block, 4), signs};
             if (slab == 0 && lane % 4 == 0)
                 at<uint16_t>(tile + 1024, lane / 2 + row) = read_bytes(rows[row], 2);
         }
-        at<uint4>(tile + 512 * slab, lane) = {indexes[0], indexes[1], signs[0],
-                                              (signs[1] & 0xffffff) | scales << 24};
     }
 };
 
@@ -244,7 +255,7 @@ DEVICE uint32_t scale_and_shift(half2 codes, uint32_t factors, half2 fields)
     return as_bits(__hfma2(codes, __low2half2(both), -__high2half2(both)));
 }
 
-/* A word of codes holds 16 values, pair n at bits 2n and 16 + 2n. A word of scales holds the four
+/* A word of codes holds two quarters, a pair at shift_of() in each half. A word of scales holds the four
  * scales of the lane's words in its low half, and their minimums in its high half. */
 struct Q2_K : TileType<1344> {
     struct Head {
@@ -260,6 +271,12 @@ struct Q2_K : TileType<1344> {
                 at<uint2>(tile + 1280, lane / 4)};
     }
 
+    /* So that each two bits of the word's four bytes are half a quarter. */
+    static DEVICE int shift_of(int quarter, int pair)
+    {
+        return pair % 2 * 8 + quarter % 2 * 4 + pair / 2 * 2;
+    }
+
     static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *,
                               uint32_t out[4])
     {
@@ -267,7 +284,7 @@ struct Q2_K : TileType<1344> {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             out[i] = scale_and_shift(
-                fields_to_halves<2>(word_of(head.codes, word), 8 * (quarter % 2) + 2 * i),
+                fields_to_halves<2>(word_of(head.codes, word), shift_of(quarter, i)),
                 row ? head.factors.y : head.factors.x, fields_to_halves<4>(head.scales, 4 * word));
     }
 
@@ -279,7 +296,7 @@ struct Q2_K : TileType<1344> {
             uint32_t codes = 0;
             for (int i = 0; i < 16; i++) {
                 uint32_t code = source[16 + 32 * slab + 16 * (word % 2) + i] >> 2 * (lane % 4) & 3;
-                codes |= code << (16 * (i % 2) + 2 * (i / 2));
+                codes |= code << (16 * (i % 2) + shift_of(i / 8, i / 2 % 4));
             }
             at<uint32_t>(tile + 512 * slab, 4 * lane + word) = codes;
             uint32_t scale = source[8 * slab + 2 * (lane % 4) + word % 2];

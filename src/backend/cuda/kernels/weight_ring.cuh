@@ -5,7 +5,7 @@
 
 #include "product.cuh"
 
-constexpr int MOST_STAGES = 4;
+constexpr int MOST_STAGES = 6;
 
 #if __CUDA_ARCH__ >= 900
 static __shared__ uint64_t barriers[PRODUCT_WARPS][MOST_STAGES];
@@ -20,21 +20,19 @@ class WeightRing
     static constexpr int PART_BYTES = Type::TILE_BYTES * STAGE_QUARTERS / 8;
     static constexpr int STAGE_BYTES = 2 * PART_BYTES;
 
-    DEVICE WeightRing(int warp, uint8_t *memory, int n_stages)
-        : memory(memory), warp(warp), n_stages(n_stages)
+    DEVICE WeightRing(int warp, const product_args &a, uint8_t *all_rings)
+        : memory(all_rings + warp * a.ring_bytes), warp(warp), n_stages(a.n_stages)
     {
         prepare();
     }
 
-    /* When the strips before these have been used up. */
-    DEVICE void start(const uint8_t *first, const uint8_t *second, int n_tiles)
+    /* source.next() gives the two parts of each stage in turn, and false after the last. */
+    template <typename Source>
+    DEVICE void start(Source &source)
     {
-        from[0] = first;
-        from[1] = second;
-        n_left = n_tiles * (8 / STAGE_QUARTERS);
 #pragma unroll 1
-        for (int i = stage; i < stage + n_stages; i++)
-            fill(i < n_stages ? i : i - n_stages);
+        for (int i = 0; i < n_stages; i++)
+            fill(i, source);
     }
 
     /* Where a strip's tile would start, given that the stage has these quarters of it. */
@@ -43,10 +41,11 @@ class WeightRing
         return memory + stage * STAGE_BYTES + (strip - first_quarter / STAGE_QUARTERS) * PART_BYTES;
     }
 
-    DEVICE void advance()
+    template <typename Source>
+    DEVICE void advance(Source &source)
     {
         __syncwarp();
-        fill(stage);
+        fill(stage, source);
         if (++stage == n_stages) {
             stage = 0;
             lap ^= 1;
@@ -77,7 +76,7 @@ class WeightRing
         __syncwarp();
     }
 
-    DEVICE void copy(uint32_t to, int index) const
+    DEVICE void copy(uint32_t to, const uint8_t *from[2], int index) const
     {
         uint32_t elected;
         asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
@@ -109,7 +108,7 @@ class WeightRing
   private:
     DEVICE void prepare() const {}
 
-    DEVICE void copy(uint32_t to, int) const
+    DEVICE void copy(uint32_t to, const uint8_t *from[2], int) const
     {
 #pragma unroll
         for (int i = 0; i < 2 * DIV_UP(PART_BYTES, 512); i++) {
@@ -125,16 +124,57 @@ class WeightRing
     }
 #endif
 
-    DEVICE void fill(int index)
+    template <typename Source>
+    DEVICE void fill(int index, Source &source)
     {
-        if (n_left-- > 0)
-            copy(shared_address(memory) + index * STAGE_BYTES, index);
+        const uint8_t *from[2];
+        if (source.next(from))
+            copy(shared_address(memory) + index * STAGE_BYTES, from, index);
         commit();
-        from[0] += PART_BYTES;
-        from[1] += PART_BYTES;
     }
 
     uint8_t *memory;
-    int warp, n_stages, n_left, stage = 0, lap = 0;
-    const uint8_t *from[2];
+    int warp, n_stages, stage = 0, lap = 0;
 };
+
+/* The source for a run of two strips. */
+template <typename Type>
+struct Strips {
+    DEVICE bool next(const uint8_t *from[2])
+    {
+        if (n_left == 0)
+            return false;
+        from[0] = starts[0] + offset;
+        from[1] = starts[1] + offset;
+        offset += WeightRing<Type>::PART_BYTES;
+        n_left--;
+        return true;
+    }
+
+    const uint8_t *starts[2];
+    int n_left;
+    size_t offset;
+};
+
+/* Decodes the ring's next tiles, and calls use(strip, 4 * slab + quarter, fragments). */
+template <typename Type, typename Source, typename Use>
+DEVICE void for_fragments(WeightRing<Type> &ring, Source &source, const uint4 *table, Use use)
+{
+    constexpr int STAGE_QUARTERS = WeightRing<Type>::STAGE_QUARTERS;
+    typename Type::Head heads[2];
+#pragma unroll
+    for (int step = 0; step < 8; step++) {
+        int slab = step / 4, quarter = step % 4;
+        if (step % STAGE_QUARTERS == 0)
+            ring.wait();
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const uint8_t *tile = ring.tile(i, step);
+            if (quarter == 0)
+                heads[i] = Type::load_head(tile, slab, lane_id());
+            use(i, step, decode_quarter<Type>(heads[i], Type::load_codes(tile, slab, lane_id(), quarter), quarter, table));
+        }
+        if ((step + 1) % STAGE_QUARTERS == 0)
+            ring.advance(source);
+    }
+}

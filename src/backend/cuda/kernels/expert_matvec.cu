@@ -1,0 +1,228 @@
+/* The routed experts of a decode step. A warp keeps its two strips and its share of the columns,
+ * and goes from expert to expert, for one or two rows each, without letting its ring run dry. */
+#include "integer_tiles.cuh"
+#include "warp_share.cuh"
+
+constexpr int ROWS = VECTOR_BATCH_ROWS;
+constexpr int MOST_PASSES = 32; /* of a block: each lane holds one */
+static_assert(ROWS == 2 && DECODE_ROWS * MAX_EXPERTS_USED <= 256, "a pass is packed in a word");
+
+/* All of a block's passes come with one round of loads. Any later load would queue behind the
+ * weights for microseconds. */
+class Passes
+{
+  public:
+    DEVICE explicit Passes(const expert_lists &lists)
+    {
+        int index = blockIdx.y + lane_id() * gridDim.y;
+        int safe_index = min(index, lists.most_batches - 1);
+        int2 batch = __ldcg(reinterpret_cast<const int2 *>(lists.batches) + safe_index);
+        int2 choices = __ldcg(reinterpret_cast<const int2 *>(lists.choices) + safe_index);
+        count = __popc(__ballot_sync(ALL_LANES, index < __ldcg(lists.n_batches)));
+        packed = batch.x << 18 | batch.y << 16 | (batch.y > 1 ? choices.y : choices.x) << 8 | choices.x;
+    }
+
+    DEVICE int expert(int pass) const
+    {
+        return __shfl_sync(ALL_LANES, packed, pass) >> 18;
+    }
+
+    DEVICE int n_rows(int pass) const
+    {
+        return __shfl_sync(ALL_LANES, packed, pass) >> 16 & 3;
+    }
+
+    DEVICE int choice(int pass, int row) const
+    {
+        return __shfl_sync(ALL_LANES, packed, pass) >> 8 * row & 255;
+    }
+
+    int count;
+
+  private:
+    uint32_t packed;
+};
+
+/* The warp's strips of each expert in turn. */
+template <typename Type>
+struct ExpertStrips {
+    DEVICE bool next(const uint8_t *from[2])
+    {
+        if (current.n_left == 0 && pass < passes.count) {
+            current = first_expert;
+            current.offset = passes.expert(pass++) * expert_bytes;
+        }
+        return current.next(from);
+    }
+
+    const Passes &passes;
+    Strips<Type> first_expert;
+    size_t expert_bytes;
+    Strips<Type> current = {};
+    int pass = 0;
+};
+
+/* Walks the input rows a tile ahead of the products; a lane holds 8 values of each row. */
+class InputReader
+{
+  public:
+    DEVICE InputReader(const product_args &a, const Passes &passes, int first_column, int n_tiles)
+        : a(a), passes(passes), first_column(first_column), n_tiles(n_tiles)
+    {
+    }
+
+    DEVICE void load()
+    {
+        if (n_left == 0) {
+            if (pass == passes.count)
+                return;
+#pragma unroll
+            for (int row = 0; row < ROWS; row++)
+                places[row] = (input_row(a, passes.choice(pass, row)) * a.in.width + first_column) / 8U + lane_id();
+            pass++;
+            n_left = n_tiles;
+        }
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            values[row] = load_here(&at<uint4>(a.in.data, places[row]));
+            places[row] += TILE_COLUMNS / 8;
+        }
+        n_left--;
+    }
+
+    uint4 values[ROWS];
+
+  private:
+    const product_args &a;
+    const Passes &passes;
+    int first_column, n_tiles, pass = 0, n_left = 0;
+    unsigned places[ROWS];
+};
+
+/* Products on half floats, as in the dense kernel. */
+template <typename Type>
+struct HalfProduct {
+    static constexpr int TABLE_BYTES = 0;
+
+    static DEVICE void fill_table(uint4 *) {}
+
+    DEVICE void add_tile(WeightRing<Type> &ring, ExpertStrips<Type> &strips, InputReader &input,
+                         int, uint4 staged[ROWS][32], const uint4 *)
+    {
+        staged[0][lane_id()] = input.values[0];
+        staged[1][lane_id()] = input.values[1];
+        input.load();
+        __syncwarp();
+        const uint4 *x = &staged[lane_id() / 4 % ROWS][lane_id() % 4];
+        for_fragments(ring, strips, nullptr, [&](int strip, int step, const Fragments &w) {
+            uint4 b = x[4 * step];
+            mma(sums[strip], w.steps[0], b.x, b.y);
+            mma(sums[strip], w.steps[1], b.z, b.w);
+        });
+    }
+
+    /* Lane 4g + t returns that of weight row 8t + g. */
+    DEVICE float total(int row) const
+    {
+        float first_column[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            first_column[i] = lane_id() % 4 ? 0 : sums[i / 2][i % 2 * 2 + row];
+        return quad_sums(first_column);
+    }
+
+    float sums[2][4] = {};
+};
+
+template <typename Type>
+struct IntegerProduct : IntegerTile<Type> {
+    DEVICE void add_tile(WeightRing<Type> &ring, ExpertStrips<Type> &strips, InputReader &input,
+                         int n_rows, uint4 staged[ROWS][32], const uint4 *table)
+    {
+        float scales[ROWS];
+        scales[0] = stage_integers<Type>(input.values[0], staged[0]);
+        if (n_rows > 1)
+            scales[1] = stage_integers<Type>(input.values[1], staged[1]);
+        input.load();
+        __syncwarp();
+        ring.wait();
+        const uint8_t *tiles[] = {ring.tile(0, 0), ring.tile(1, 0)};
+        if (n_rows > 1)
+            add_integer_tile<Type, 2>(tiles, staged, scales, table, sums);
+        else
+            add_integer_tile<Type, 1>(tiles, staged, scales, table, sums);
+        ring.advance(strips);
+    }
+
+    DEVICE float total(int row) const
+    {
+        return quad_sums(sums[row]);
+    }
+
+    float sums[ROWS][4] = {};
+};
+
+template <typename Type>
+using Product = std::conditional_t<HAS_INTEGER_FORM<Type>, IntegerProduct<Type>, HalfProduct<Type>>;
+
+template <typename Type, template <typename> class Product, int BLOCKS>
+static __global__ void __launch_bounds__(PRODUCT_THREADS, BLOCKS) expert_matvec(KERNEL_ARGS(product_args) a)
+{
+    extern __shared__ uint4 shared[];
+    __shared__ uint4 staged[PRODUCT_WARPS][ROWS][32];
+    __shared__ float sums[2][ROWS][PRODUCT_WARPS][PAIR_ROWS];
+    Turn turn(a.header);
+    WarpShare share(a);
+    WeightRing<Type> ring(share.warp, a, &at<uint8_t>(shared, Product<Type>::TABLE_BYTES));
+    Product<Type>::fill_table(shared);
+    __syncthreads();
+    if (!a.lists_settled)
+        turn.begin();
+    Passes passes(a.lists);
+    InputReader input(a, passes, share.first_column(), share.n_tiles);
+    if (!a.lists_settled)
+        input.load();
+    ExpertStrips<Type> strips = {passes, share.strips<Type>(), a.expert_bytes};
+    ring.start(strips);
+    if (a.lists_settled) {
+        turn.begin();
+        input.load();
+    }
+
+#pragma unroll 1
+    for (int pass = 0; pass < passes.count; pass++) {
+        int n_rows = passes.n_rows(pass);
+        int lane_choice = passes.choice(pass, lane_id() % ROWS);
+        float lane_scale = a.choice_weights ? a.choice_weights[lane_choice] : 1;
+        Product<Type> product;
+#pragma unroll 1
+        for (int tile = 0; tile < share.n_tiles; tile++)
+            product.add_tile(ring, strips, input, n_rows, staged[share.warp], shared);
+        /* With two sets of sums, a pass needs only one barrier. */
+        auto sums_of = [&](int warp, int row) { return sums[pass % 2][row][warp]; };
+        int place = lane_id() % 4 * 8 + lane_id() / 4;
+        sums_of(share.warp, 0)[place] = product.total(0);
+        if (n_rows > 1)
+            sums_of(share.warp, 1)[place] = product.total(1);
+        share.meet();
+        share.write_out((share.split - pass) & (a.n_splits - 1), n_rows, lane_choice, lane_scale, sums_of);
+    }
+}
+
+kernel_launch expert_matvec_kernel(product_args *a, int, const gpu_traits *gpu)
+{
+    /* Enough warps to keep the largest cards busy with one row; measured on an H200. */
+    int n_blocks = share_work(a, tune("EW", 3072) / a->lists.n_used);
+    int n_at_once = MAX_OF(tune("EB", 3) * gpu->n_multiprocessors / n_blocks, DIV_UP(a->lists.most_batches, MOST_PASSES));
+    dim3 grid(n_blocks, MIN_OF(n_at_once, a->lists.most_batches));
+    a->n_stages = gpu->has_overlap ? tune("ES", 2) : 2;
+    return for_type(a->parts[0].type, [&](auto t) {
+        using Type = decltype(t);
+        a->ring_bytes = a->n_stages * WeightRing<Type>::STAGE_BYTES;
+        auto kernel = expert_matvec<Type, Product, 3>;
+        if constexpr (HAS_INTEGER_FORM<Type>) if (tune("EB", 3) == 2) kernel = expert_matvec<Type, Product, 2>;
+        if constexpr (std::is_same_v<Type, Q2_K>) if (tune("QH", 0)) kernel = expert_matvec<Type, HalfProduct, 3>;
+        return launch_of(kernel, grid, PRODUCT_THREADS,
+                         Product<Type>::TABLE_BYTES + PRODUCT_WARPS * a->ring_bytes);
+    });
+}

@@ -1,0 +1,199 @@
+/* The two-bit types times one or two rows, on the integer tensor cores. Decoding them to half floats
+ * takes longer than an H200 takes to read them; as bytes they need about half the work.
+ *
+ * So few rows leave the tensor core's 8 columns free for something else. Column 2t + p is zero but
+ * for block t of the slab, where it holds part p of the input as a 14-bit integer. Lane 4g + t then
+ * gets the exact sums of its own block, and applies that block's scale itself. */
+#pragma once
+
+#include "tiles.cuh"
+
+#include <type_traits>
+
+template <typename Type>
+constexpr bool HAS_INTEGER_FORM = std::is_same_v<Type, IQ2_XXS> || std::is_same_v<Type, Q2_K>;
+
+/* decode() gives a quarter as two words of bytes, and in_order() puts the low bytes of four
+ * pairs of inputs in the same order. factors() gives
+ * what the sum of a group of quarters is multiplied by, and what the sum of its inputs is. */
+template <typename Type>
+struct IntegerTile;
+
+template <>
+struct IntegerTile<IQ2_XXS> {
+    static constexpr int GROUP_QUARTERS = 4;
+    static constexpr bool HAS_MINIMUM = false;
+    /* Each grid entry as eight selectors of a byte permute, with a copy for each lane's bank. */
+    static constexpr int TABLE_BYTES = 256 * 32 * 4;
+
+    /* The even columns, then the odd ones. */
+    static DEVICE uint2 in_order(const uint32_t pairs[4])
+    {
+        uint32_t first = __byte_perm(pairs[0], pairs[1], 0x6240), second = __byte_perm(pairs[2], pairs[3], 0x6240);
+        return {__byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632)};
+    }
+
+    static DEVICE void fill_table(uint4 *table)
+    {
+        uint2 magnitudes = at<uint2>(iq2_grid, threadIdx.x);
+        uint32_t selectors = 0;
+#pragma unroll
+        for (int i = 0; i < 8; i++) { /* 8, 25 and 43 have 0, 1 and 2 above their low four bits */
+            int k = i % 4 * 2 + i / 4;
+            selectors |= ((k < 4 ? magnitudes.x : magnitudes.y) >> (k % 4 * 8 + 4) & 3) << 4 * i;
+        }
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            table[8 * threadIdx.x + (threadIdx.x + i) % 8] = {selectors, selectors, selectors, selectors};
+    }
+
+    static DEVICE void decode(const IQ2_XXS::Head &head, int row, int quarter, const uint4 *table,
+                              uint32_t out[2])
+    {
+        uint32_t signs = IQ2_XXS::signs(head, row);
+        uint32_t selectors = at<uint32_t>(&at<uint8_t>(table, IQ2_XXS::table_offset(head, row, quarter, 4 * lane_id())));
+        selectors = and_or(quarter == 3 ? signs >> 1 : signs << (2 - quarter), 0x44444444, selectors);
+        /* 8, 25 and 43, then their negatives. The lane in the unused byte keeps them in a register,
+         * which the compiler would otherwise fill anew for each use. */
+        uint32_t positives = 0x2b1908 + (threadIdx.x << 24);
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            asm("prmt.b32 %0, %1, 0xd5e7f8, %2;" : "=r"(out[i]) : "r"(positives), "r"(selectors >> 16 * i));
+    }
+
+    static DEVICE float2 factors(const IQ2_XXS::Head &head, int row, int)
+    {
+        float eighth = 0.125F * __low2float(half_of_row(head.scales, row));
+        return {eighth * (int)IQ2_XXS::odd_scale(head, row), 0};
+    }
+};
+
+template <>
+struct IntegerTile<Q2_K> {
+    static constexpr int GROUP_QUARTERS = 2;
+    static constexpr bool HAS_MINIMUM = true;
+    static constexpr int TABLE_BYTES = 0;
+
+    /* Columns 0, 2, 1, 3, 4, 6, 5, 7. */
+    static DEVICE uint2 in_order(const uint32_t pairs[4])
+    {
+        return {__byte_perm(pairs[0], pairs[1], 0x6240), __byte_perm(pairs[2], pairs[3], 0x6240)};
+    }
+
+    static DEVICE void fill_table(uint4 *) {}
+
+    static DEVICE void decode(const Q2_K::Head &head, int row, int quarter, const uint4 *, uint32_t out[2])
+    {
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            out[i] = word_of(head.codes, 2 * row + quarter / 2) >> (quarter % 2 * 4 + 2 * i) & 0x03030303;
+    }
+
+    static DEVICE float2 factors(const Q2_K::Head &head, int row, int group)
+    {
+        return __half22float2(__hmul2_rn(as_half2(row ? head.factors.y : head.factors.x),
+                                         fields_to_halves<4>(head.scales, 4 * (2 * row + group))));
+    }
+};
+
+/* Turns a tile of one input row, of which each lane has 8 values, into integers. They go to shared
+ * memory as [slab][block][high or low part][32 columns]. Returns what one of their units is worth. */
+template <typename Type>
+DEVICE float stage_integers(const uint4 &halves, uint4 *staged)
+{
+    half2 sizes = __hmax2_nan(__hmax2_nan(__habs2(as_half2(halves.x)), __habs2(as_half2(halves.y))),
+                              __hmax2_nan(__habs2(as_half2(halves.z)), __habs2(as_half2(halves.w))));
+    sizes = __hmax2_nan(sizes, __lowhigh2highlow(sizes));
+    /* A power of two brings the largest value to between 32 and 64. */
+    int exponent = max(__reduce_max_sync(ALL_LANES, as_bits(sizes)) >> 26, 5U);
+    half2 factor = as_half2((35 - exponent) * 0x4000400);
+    const half2 carrier = __float2half2_rn(1536); /* adding it leaves an integer in the low byte */
+    uint32_t wholes[4], parts[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        half2 x = as_half2(word_of(halves, i));
+        half2 whole = __hfma2(x, factor, carrier);
+        wholes[i] = as_bits(whole);
+        parts[i] = as_bits(__hfma2(__hfma2(x, factor, carrier - whole), __float2half2_rn(128), carrier));
+    }
+    uint2 high = IntegerTile<Type>::in_order(wholes), low = IntegerTile<Type>::in_order(parts);
+    uint2 *to = &at<uint2>(staged, lane_id() / 16 * 32 + lane_id() % 4 * 8 + lane_id() / 4 % 4);
+    to[0] = high;
+    to[4] = low;
+    return exponent == 31 ? NAN : __uint_as_float((exponent + 100) << 23);
+}
+
+/* sums[16 x 8] += a[16 x 32] b[32 x 8]; `upper` and `lower` are the lane's parts of rows g and g + 8. */
+DEVICE void mma_bytes(int sums[4], const uint32_t upper[2], const uint32_t lower[2], uint2 b)
+{
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(b.x), "r"(b.y));
+}
+
+DEVICE float join_bytes(const int *sums)
+{
+    return 128 * sums[0] + sums[1];
+}
+
+/* Adds one group of quarters of both strips to sums[input row][2 * strip + weight row]. */
+template <typename Type, int ROWS>
+DEVICE void add_integer_group(const typename Type::Head heads[2], int group, const uint2 x[][4],
+                              const uint4 *table, float sums[][4])
+{
+    using Form = IntegerTile<Type>;
+    const uint32_t ones[] = {0x01010101, 0x01010101};
+    int products[ROWS][3][4] = {}; /* of each strip, and of ones */
+#pragma unroll
+    for (int i = 0; i < 2 * Form::GROUP_QUARTERS; i++) {
+        int quarter = group * Form::GROUP_QUARTERS + i / 2, strip = i % 2;
+        uint32_t upper[2], lower[2];
+        Form::decode(heads[strip], 0, quarter, table, upper);
+        Form::decode(heads[strip], 1, quarter, table, lower);
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            mma_bytes(products[row][strip], upper, lower, x[row][quarter]);
+            if (Form::HAS_MINIMUM && strip == 0)
+                mma_bytes(products[row][2], ones, ones, x[row][quarter]);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * ROWS; i++) {
+        int row = i / 4, strip = i / 2 % 2;
+        float2 factors = Form::factors(heads[strip], i % 2, group);
+        float &sum = sums[row][i % 4];
+        sum = fmaf(factors.x, join_bytes(products[row][strip] + i % 2 * 2), sum);
+        if (Form::HAS_MINIMUM)
+            sum = fmaf(-factors.y, join_bytes(products[row][2]), sum);
+    }
+}
+
+/* The sums are still to be added up over t. */
+template <typename Type, int ROWS>
+DEVICE void add_integer_tile(const uint8_t *const tiles[2], const uint4 staged[][32],
+                             const float *scales, const uint4 *table, float sums[][4])
+{
+    float tile_sums[ROWS][4] = {};
+    uint4 x[ROWS][2] = {};
+#pragma unroll
+    for (int slab = 0; slab < 2; slab++) {
+        typename Type::Head heads[] = {Type::load_head(tiles[0], slab, lane_id()),
+                                       Type::load_head(tiles[1], slab, lane_id())};
+        uint2 quarters[ROWS][4];
+#pragma unroll
+        for (int i = 0; i < 2 * ROWS; i++) {
+            uint4 &v = x[i / 2][i % 2];
+            if (lane_id() % 4 == lane_id() / 8)
+                v = staged[i / 2][16 * slab + lane_id() / 4 * 2 + i % 2];
+            quarters[i / 2][i % 2 * 2] = {v.x, v.y};
+            quarters[i / 2][i % 2 * 2 + 1] = {v.z, v.w};
+        }
+#pragma unroll
+        for (int group = 0; group < 4 / IntegerTile<Type>::GROUP_QUARTERS; group++)
+            add_integer_group<Type, ROWS>(heads, group, quarters, table, tile_sums);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * ROWS; i++)
+        sums[i / 4][i % 4] = fmaf(scales[i / 4], tile_sums[i / 4][i % 4], sums[i / 4][i % 4]);
+}

@@ -1,0 +1,86 @@
+/* How the products of a decode step are shared out. A warp takes two strips and a split of their
+ * columns. The splits depend on the matrices alone, and a tensor core treats each row alike, so a
+ * row's sums do not depend on the rest of the step. */
+#pragma once
+
+#include "product.cuh"
+#include "weight_ring.cuh"
+
+struct WarpShare {
+    /* The shuffle tells the compiler that all that follows from it is the same in each lane. */
+    DEVICE explicit WarpShare(const product_args &a)
+        : a(a), warp(__shfl_sync(ALL_LANES, warp_id(), 0)), split(warp & (a.n_splits - 1)),
+          unit(a, (blockIdx.x * PRODUCT_WARPS + warp) >> split_bits(), STRIP_ROWS),
+          first_tile(a.n_tiles * split >> split_bits()),
+          n_tiles((a.n_tiles * (split + 1) >> split_bits()) - first_tile)
+    {
+    }
+
+    DEVICE int split_bits() const
+    {
+        return __ffs(a.n_splits) - 1;
+    }
+
+    DEVICE int first_column() const
+    {
+        return unit.first_column + first_tile * TILE_COLUMNS;
+    }
+
+    template <typename Type>
+    DEVICE Strips<Type> strips() const
+    {
+        return {{unit.strip<Type>(0, 0, 0) + first_tile * Type::TILE_BYTES,
+                 unit.strip<Type>(0, 1, 0) + first_tile * Type::TILE_BYTES},
+                n_tiles * (8 / WeightRing<Type>::STAGE_QUARTERS)};
+    }
+
+    /* A barrier for the warps of the same strips. */
+    DEVICE void meet() const
+    {
+        asm volatile("bar.sync %0, %1;" ::"r"(1 + (warp >> split_bits())), "r"(32 * a.n_splits) : "memory");
+    }
+
+    /* Adds up the splits, whose 32 sums are at sums_of(warp, row). Each of these warps gives
+     * another `first_row` below n_splits, and lane i the index and the scale of row i. */
+    template <typename SumsOf>
+    DEVICE void write_out(int first_row, int n_rows, int lane_out_row, float lane_scale, SumsOf sums_of) const
+    {
+        int column = unit.first + lane_id();
+#pragma unroll 1
+        for (int row = first_row; row < n_rows; row += a.n_splits) {
+            float sum = 0;
+#pragma unroll 4
+            for (int i = 0; i < a.n_splits; i++)
+                sum += sums_of(warp - split + i, row)[lane_id()];
+            float second = __shfl_down_sync(ALL_LANES, sum, STRIP_ROWS);
+            int out_row = __shfl_sync(ALL_LANES, lane_out_row, row);
+            float scale = __shfl_sync(ALL_LANES, lane_scale, row);
+            if (column < unit.end)
+                store1(unit.part.out, out_row, column, scale * unit.finish(out_row, column, sum, second));
+        }
+    }
+
+    const product_args &a;
+    int warp, split;
+    Unit unit;
+    int first_tile, n_tiles;
+};
+
+/* Returns the number of blocks. */
+static int share_work(product_args *a, int wanted_warps)
+{
+    divide_work(a, STRIP_ROWS, 1);
+    a->n_splits = 1;
+    while (2 * a->n_splits <= MIN_OF(a->n_tiles, PRODUCT_WARPS) && a->n_units * a->n_splits < wanted_warps)
+        a->n_splits *= 2;
+    divide_work(a, STRIP_ROWS, PRODUCT_WARPS / a->n_splits);
+    return a->n_units * a->n_splits / PRODUCT_WARPS;
+}
+
+/* A load that stays where it is written, ahead of its use. */
+DEVICE uint4 load_here(const uint4 *address)
+{
+    uint4 v;
+    asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
+    return v;
+}
