@@ -364,10 +364,10 @@ static void encode_index_select(encoder *e, const op *o)
                       .scores = work(e, WORK_SCORES),
                       .selection = data_of(e, o->out[0]),
                       .top_k = select->top_k,
-                      .score_stride = score_stride(&e->gpu->loaded.limits, select),
+                      .most_keys = most_keys(&e->gpu->loaded.limits, select),
                       .shared_rows = e->many_rows ? 32 : 1};
     for (; a.first_row < e->max_rows; a.first_row += a.n_rows) {
-        a.n_rows = score_rows(e->max_rows - a.first_row, a.score_stride);
+        a.n_rows = score_rows(e->max_rows - a.first_row, a.most_keys);
         a.header.yields = tune("Y", 11) & 4;
         LAUNCH(e, index_score_kernel(&a, &e->gpu->traits), a,
                {a.queries.data, a.head_weights, pages_name(e, a.keys)}, {a.scores});

@@ -119,8 +119,8 @@ void scratch_free(scratch_layout *layout);
 int hc_chunk_columns(bool many_rows);
 int most_batches(int n_rows, int n_used, int n_experts, int batch_rows);
 /* Room for the indexer's scores: how many in a row, and how many rows at a time. */
-int score_stride(const backend_limits *limits, const index_select_op *select);
-int score_rows(int n_rows, int stride);
+int most_keys(const backend_limits *limits, const index_select_op *select);
+int score_rows(int n_rows, int n_keys);
 device_rows scratch_value(const gpu *g, bool prefill, value v);
 /* Both convert from or to float32 in the plan's order. */
 bool scratch_write(gpu *g, bool prefill, value v, int n_rows, const void *data, error *err);

@@ -29,6 +29,7 @@ enum {
     VECTOR_BATCH_ROWS = 2, /* rows that share one pass over an expert in a decode step */
     MATRIX_BATCH_ROWS = 128, /* at most, in a prefill step */
     ATTENTION_SPLITS = 20, /* blocks that may share one decode row's list of cache rows */
+    SCORE_GROUP = 16, /* the indexer keeps the largest of each so many scores */
     HC_SUM_WIDTH = 36,
 };
 
@@ -160,7 +161,7 @@ typedef struct {
     size_t expert_bytes;
     bool lists_settled; /* they may be read before the kernel's turn */
     /* Set by the kernel's chooser. */
-    int n_units, n_tiles, n_splits, n_stages, ring_bytes, warm_rows;
+    int n_units, n_tiles, n_splits, n_stages, ring_bytes;
     uint32_t used_inverse; /* 2^31 / n_used */
 } product_args;
 
@@ -267,9 +268,9 @@ typedef struct {
     device_rows queries;
     const float *head_weights;
     paged_cache keys;
-    float *scores;
+    uint32_t *scores;
     int32_t *selection;
-    int top_k, score_stride, first_row, n_rows;
+    int top_k, most_keys, first_row, n_rows;
     int shared_rows; /* neighbouring rows that read the same keys */
 } indexer_args;
 kernel_launch index_score_kernel(const indexer_args *a, const gpu_traits *gpu);

@@ -10,7 +10,7 @@
 cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream, bool overlap)
 {
     /* Kernels share a multiprocessor only if they divide its L1 and shared memory alike. */
-    int shared_percent = overlap ? tune("CARVE", 100) : cudaSharedmemCarveoutDefault;
+    int shared_percent = overlap ? tune("CARVE", 85) : cudaSharedmemCarveoutDefault;
     struct cudaFuncAttributes allowed;
     cudaError_t status = cudaFuncGetAttributes(&allowed, kernel.function);
     if (status == cudaSuccess && allowed.maxDynamicSharedSizeBytes < kernel.shared_bytes)

@@ -21,14 +21,14 @@ int most_batches(int n_rows, int n_used, int n_experts, int batch_rows)
     return MIN_OF(n_choices, n_experts + n_choices / batch_rows);
 }
 
-int score_stride(const backend_limits *limits, const index_select_op *select)
+int most_keys(const backend_limits *limits, const index_select_op *select)
 {
-    return (int)round_up((size_t)DIV_UP(limits->max_tokens, select->keys.ratio), 32);
+    return (int)round_up((size_t)DIV_UP(limits->max_tokens, select->keys.ratio), (size_t)4 * SCORE_GROUP);
 }
 
-int score_rows(int n_rows, int stride)
+int score_rows(int n_rows, int n_keys)
 {
-    int fit = MOST_SCORE_BYTES / (int)sizeof(float) / stride;
+    int fit = MOST_SCORE_BYTES / (int)sizeof(float) / n_keys;
     return MIN_OF(n_rows, MAX_OF(fit / 32, 1) * 32);
 }
 
@@ -108,9 +108,9 @@ static void need_for_op(size_t *sizes, const plan *p, const op *o, const backend
             DIV_UP(p->values[o->out[0]].width, hc_chunk_columns(layout->prefill && !per_output));
         need(sizes, WORK_HC_SUMS, n_rows * (size_t)n_chunks, HC_SUM_WIDTH * sizeof(float));
     } else if (o->kind == OP_INDEX_SELECT) {
-        int stride = score_stride(limits, &o->index_select);
-        need(sizes, WORK_SCORES, (size_t)score_rows((int)n_rows, stride),
-             (size_t)stride * sizeof(float));
+        int n_keys = most_keys(limits, &o->index_select);
+        need(sizes, WORK_SCORES, (size_t)score_rows((int)n_rows, n_keys),
+             (size_t)(n_keys + n_keys / SCORE_GROUP) * sizeof(uint32_t));
     } else if (o->kind == OP_KV_STORE && layout->prefill) {
         need(sizes, WORK_WINDOW, n_rows + (size_t)o->kv_store.window.history, head_bytes);
     } else if (o->kind == OP_ATTEND && layout->prefill) {

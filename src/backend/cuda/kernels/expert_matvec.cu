@@ -4,6 +4,7 @@
 #include "warp_share.cuh"
 
 constexpr int ROWS = VECTOR_BATCH_ROWS;
+constexpr int BLOCKS_TOGETHER = 3; /* on a multiprocessor */
 constexpr int MOST_PASSES = 32; /* of a block: each lane holds one */
 static_assert(ROWS == 2 && DECODE_ROWS * MAX_EXPERTS_USED <= 256, "a pass is packed in a word");
 
@@ -165,8 +166,8 @@ struct IntegerProduct : IntegerTile<Type> {
 template <typename Type>
 using Product = std::conditional_t<HAS_INTEGER_FORM<Type>, IntegerProduct<Type>, HalfProduct<Type>>;
 
-template <typename Type, template <typename> class Product, int BLOCKS>
-static __global__ void __launch_bounds__(PRODUCT_THREADS, BLOCKS) expert_matvec(KERNEL_ARGS(product_args) a)
+template <typename Type>
+static __global__ void __launch_bounds__(PRODUCT_THREADS, BLOCKS_TOGETHER) expert_matvec(KERNEL_ARGS(product_args) a)
 {
     extern __shared__ uint4 shared[];
     __shared__ uint4 staged[PRODUCT_WARPS][ROWS][32];
@@ -209,20 +210,18 @@ static __global__ void __launch_bounds__(PRODUCT_THREADS, BLOCKS) expert_matvec(
     }
 }
 
-kernel_launch expert_matvec_kernel(product_args *a, int, const gpu_traits *gpu)
+kernel_launch expert_matvec_kernel(product_args *a, int max_rows, const gpu_traits *gpu)
 {
     /* Enough warps to keep the largest cards busy with one row; measured on an H200. */
     int n_blocks = share_work(a, tune("EW", 3072) / a->lists.n_used);
-    int n_at_once = MAX_OF(tune("EB", 3) * gpu->n_multiprocessors / n_blocks, DIV_UP(a->lists.most_batches, MOST_PASSES));
+    int n_at_once = MAX_OF(BLOCKS_TOGETHER * gpu->n_multiprocessors / n_blocks, DIV_UP(a->lists.most_batches, MOST_PASSES));
     dim3 grid(n_blocks, MIN_OF(n_at_once, a->lists.most_batches));
-    a->n_stages = gpu->has_overlap ? tune("ES", 2) : 2;
+    /* With one row, it gains more to leave room for the next kernel to start early. */
+    a->n_stages = gpu->has_overlap && max_rows == 1 ? 1 : 2;
     return for_type(a->parts[0].type, [&](auto t) {
         using Type = decltype(t);
         a->ring_bytes = a->n_stages * WeightRing<Type>::STAGE_BYTES;
-        auto kernel = expert_matvec<Type, Product, 3>;
-        if constexpr (HAS_INTEGER_FORM<Type>) if (tune("EB", 3) == 2) kernel = expert_matvec<Type, Product, 2>;
-        if constexpr (std::is_same_v<Type, Q2_K>) if (tune("QH", 0)) kernel = expert_matvec<Type, HalfProduct, 3>;
-        return launch_of(kernel, grid, PRODUCT_THREADS,
+        return launch_of(expert_matvec<Type>, grid, PRODUCT_THREADS,
                          Product<Type>::TABLE_BYTES + PRODUCT_WARPS * a->ring_bytes);
     });
 }

@@ -4,6 +4,14 @@
 constexpr int SCORE_THREADS = 256;
 constexpr int BLOCK_KEYS = SCORE_THREADS; /* two strips for each warp */
 constexpr int STAGES = 3;
+static_assert(SCORE_GROUP == 16, "a warp scores two groups");
+
+/* A row of scores, as sort keys, is followed by the largest key of each group of them. */
+DEVICE uint32_t *scores_of(const indexer_args &a, int row)
+{
+    return a.scores + (size_t)(row - a.first_row) * (a.most_keys + a.most_keys / SCORE_GROUP);
+}
+
 static_assert(MAX_INDEX_HEADS == PANEL_ROWS && INDEX_WIDTH == SLAB_COLUMNS, "a query is a panel");
 
 /* Keys take the place of weights: 16 of them are a strip of one slab. */
@@ -76,7 +84,8 @@ DEVICE void score_keys(const indexer_args &a, int first_row, int n_rows, int fir
     fetch(1, 1);
     first_key += 32 * warp_id() + lane_id() / 4;
     Fragments keys[4][2];
-    load_keys(a, a.header.rows[first_row], first_key, n_keys, keys);
+    device_row first = a.header.rows[first_row];
+    load_keys(a, first, first_key, n_keys, keys);
     int key = first_key + 8 * (lane_id() % 4);
     for (int i = 0, stage = 0; i < n_rows; i++, stage = stage == STAGES - 1 ? 0 : stage + 1) {
         copies_wait<1>();
@@ -94,9 +103,15 @@ DEVICE void score_keys(const indexer_args &a, int first_row, int n_rows, int fir
         products_wait<0>();
         products_settle(sums[0]);
         products_settle(sums[1]);
-        float score = weigh_heads(sums, head_weights[stage]);
-        if (key < n_keys)
-            a.scores[(size_t)(first_row - a.first_row + i) * a.score_stride + key] = score;
+        uint32_t score = sort_key(weigh_heads(sums, head_weights[stage]));
+        bool visible = key < visible_rows(a.keys, first.position + i);
+        uint32_t lower = __reduce_max_sync(ALL_LANES, visible && !(key & SCORE_GROUP) ? score : 0);
+        uint32_t upper = __reduce_max_sync(ALL_LANES, visible && key & SCORE_GROUP ? score : 0);
+        uint32_t *scores = scores_of(a, first_row + i);
+        if (visible)
+            scores[key] = score;
+        if (visible && key % SCORE_GROUP == 0)
+            scores[a.most_keys + key / SCORE_GROUP] = key & SCORE_GROUP ? upper : lower;
     }
 }
 
@@ -122,40 +137,54 @@ constexpr int DIGIT_BITS = 11;
 constexpr int BINS = 1 << DIGIT_BITS;
 static_assert(BINS == 2 * SELECT_THREADS, "a thread for two bins");
 
+/* When a whole bin is taken, the digits after it do not matter. */
+constexpr int EVERY_ONE = 1 << 30;
+
 struct Threshold {
     uint32_t key;
     int n_equal; /* how many scores with exactly this key are taken */
 };
 
-/* Calls visit(index, key) for this thread's run of the scores, in order. */
-template <typename Visit>
-DEVICE void for_keys(const float *scores, int first, int end, int stride, Visit visit)
-{
-#pragma unroll 4
-    for (int i = first; i < end; i += stride) {
-        float4 v = load4(scores + i);
-        float four[] = {v.x, v.y, v.z, v.w};
-#pragma unroll
-        for (int j = 0; j < 4; j++)
-            if (i + j < end)
-                visit(i + j, sort_key(four[j]));
+/* The keys of all the groups, or of those that a list names. */
+struct Keys {
+    DEVICE int index(int i) const
+    {
+        return groups ? groups[i / SCORE_GROUP] * SCORE_GROUP + i % SCORE_GROUP : i;
     }
-}
+
+    /* Calls visit(i, key) in order, four at a time. */
+    template <typename Visit>
+    DEVICE void each(int first, int end, int stride, Visit visit) const
+    {
+#pragma unroll 2
+        for (int i = first; i < end; i += stride) {
+            uint4 four = at<uint4>(keys + index(i));
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                if (i + j < end)
+                    visit(i + j, word_of(four, j));
+        }
+    }
+
+    const uint32_t *keys;
+    const int *groups;
+    int n;
+};
 
 /* Radix select: each pass fixes the next digit of the k-th largest key. */
-DEVICE Threshold find_threshold(const float *scores, int n, int k)
+DEVICE Threshold find_threshold(const Keys &keys, int k)
 {
     __shared__ int counts[BINS];
     __shared__ Threshold found;
     Threshold so_far = {0, k};
     int bin = BINS - 1 - 2 * threadIdx.x;
-#pragma unroll
+#pragma unroll 1
     for (int pass = 0; pass < 3; pass++) {
         int shift = max(32 - DIGIT_BITS * (pass + 1), 0);
         uint32_t known = pass ? ~0U << (32 - DIGIT_BITS * pass) : 0;
         counts[bin] = counts[bin - 1] = 0;
         __syncthreads();
-        for_keys(scores, 4 * threadIdx.x, n, 4 * SELECT_THREADS, [&](int, uint32_t key) {
+        keys.each(4 * threadIdx.x, keys.n, 4 * SELECT_THREADS, [&](int, uint32_t key) {
             if ((key & known) == so_far.key)
                 atomicAdd(&counts[(key & ~known) >> shift], 1);
         });
@@ -163,17 +192,48 @@ DEVICE Threshold find_threshold(const float *scores, int n, int k)
         int upper = counts[bin], lower = counts[bin - 1];
         int needed = so_far.n_equal - block_prefix(upper + lower);
         if (needed > 0 && needed <= upper)
-            found = {so_far.key | (uint32_t)bin << shift, needed};
+            found = {so_far.key | (uint32_t)bin << shift, needed == upper ? EVERY_ONE : needed};
         else if (needed > upper && needed <= upper + lower)
-            found = {so_far.key | (uint32_t)(bin - 1) << shift, needed - upper};
+            found = {so_far.key | (uint32_t)(bin - 1) << shift, needed == upper + lower ? EVERY_ONE : needed - upper};
         __syncthreads();
         so_far = found;
+        if (so_far.n_equal == EVERY_ONE)
+            break;
     }
     return so_far;
 }
 
+/* Writes the indexes of the k largest keys in ascending order. */
+DEVICE void select_best(const Keys &keys, int k, int32_t *out)
+{
+    Threshold threshold = find_threshold(keys, k);
+    int run = 4 * DIV_UP(keys.n, 4 * SELECT_THREADS);
+    int first = threadIdx.x * run, end = min(first + run, keys.n);
+    int n_above = 0, n_equal = 0;
+    keys.each(first, end, 4, [&](int, uint32_t key) {
+        n_above += key > threshold.key;
+        n_equal += key == threshold.key;
+    });
+    int equal_before = 0;
+    if (threshold.n_equal == EVERY_ONE) {
+        n_above += n_equal;
+    } else {
+        equal_before = block_prefix(n_equal);
+        __syncthreads();
+    }
+    int place = block_prefix(n_above) + min(equal_before, threshold.n_equal);
+    if (n_above + n_equal)
+        keys.each(first, end, 4, [&](int i, uint32_t key) {
+            if (key > threshold.key || (key == threshold.key && equal_before++ < threshold.n_equal))
+                out[place++] = keys.index(i);
+        });
+}
+
+/* The best k keys lie in the k groups with the best maximums, so long rows take two short rounds. */
 static __global__ void __launch_bounds__(SELECT_THREADS, 2) index_select(KERNEL_ARGS(indexer_args) a)
 {
+    constexpr int MOST_GROUPS = 2048;
+    __shared__ int groups[MOST_GROUPS];
     Turn turn(a.header);
     int row = a.first_row + blockIdx.x;
     int n = row < *a.header.count ? visible_rows(a.keys, a.header.rows[row].position) : 0;
@@ -184,32 +244,21 @@ static __global__ void __launch_bounds__(SELECT_THREADS, 2) index_select(KERNEL_
             selection[i] = i;
         return;
     }
-    const float *scores = a.scores + (size_t)blockIdx.x * a.score_stride;
-    Threshold threshold = find_threshold(scores, n, a.top_k);
-
-    /* Each thread takes a run, so that the selection comes out in order. */
-    int run = 4 * DIV_UP(n, 4 * SELECT_THREADS);
-    int first = threadIdx.x * run, end = min(first + run, n);
-    int n_above = 0, n_equal = 0;
-    for_keys(scores, first, end, 4, [&](int, uint32_t key) {
-        n_above += key > threshold.key;
-        n_equal += key == threshold.key;
-    });
-    int equal_before = block_prefix(n_equal);
-    __syncthreads();
-    int place = block_prefix(n_above) + min(equal_before, threshold.n_equal);
-    if (n_above + n_equal)
-        for_keys(scores, first, end, 4, [&](int i, uint32_t key) {
-            if (key > threshold.key || (key == threshold.key && equal_before++ < threshold.n_equal))
-                selection[place++] = i;
-        });
+    Keys keys = {scores_of(a, row), nullptr, n};
+    if (n > 2 * a.top_k * SCORE_GROUP && a.top_k <= MOST_GROUPS) {
+        select_best({keys.keys + a.most_keys, nullptr, DIV_UP(n, SCORE_GROUP)}, a.top_k, groups);
+        __syncthreads();
+        keys.groups = groups;
+        keys.n = (a.top_k - 1) * SCORE_GROUP + min(n - groups[a.top_k - 1] * SCORE_GROUP, SCORE_GROUP);
+    }
+    select_best(keys, a.top_k, selection);
 }
 
 kernel_launch index_score_kernel(const indexer_args *a, const gpu_traits *gpu)
 {
     int n_runs = DIV_UP(a->n_rows, a->shared_rows);
     int n_blocks = MAX_OF(gpu->n_multiprocessors / n_runs, 8);
-    dim3 grid(MIN_OF(n_blocks, DIV_UP(a->score_stride, BLOCK_KEYS)), n_runs);
+    dim3 grid(MIN_OF(n_blocks, DIV_UP(a->most_keys, BLOCK_KEYS)), n_runs);
     return launch_of(index_score, grid, SCORE_THREADS, STAGES * PANEL_BYTES + PANEL_ALIGNMENT);
 }
 

@@ -32,18 +32,6 @@ class InputReader
         }
     }
 
-    /* Brings all of a few rows into L1, before the queue to L2 fills up with weights. */
-    DEVICE void warm(const device_rows &in, int first_row, int n_rows, int first_column, int n_tiles) const
-    {
-        constexpr int SECTOR_COLUMNS = 16;
-        __shared__ uint32_t unused[32];
-#pragma unroll 1
-        for (int row = first_row; row < first_row + n_rows; row++)
-#pragma unroll 1
-            for (int i = SLAB_COLUMNS + SECTOR_COLUMNS * lane_id(); i < n_tiles * TILE_COLUMNS; i += 32 * SECTOR_COLUMNS)
-                copy4_async(&unused[lane_id()], &at<half>(in.data, row * in.width + first_column + i));
-    }
-
     uint4 values[8][OCTETS];
 
   private:
@@ -69,8 +57,6 @@ DEVICE void multiply(const product_args &a, const WarpShare &share, const Turn &
     turn.begin();
 
     input.load(0);
-    if (pass.n_rows <= a.warm_rows)
-        input.warm(a.in, blockIdx.y * 8 * OCTETS, pass.n_rows, share.first_column(), share.n_tiles);
     float sums[2][OCTETS][4] = {};
 #pragma unroll 1
     for (int left = share.n_tiles; left > 0; left--) {
@@ -122,8 +108,7 @@ kernel_launch matvec_kernel(product_args *a, int max_rows, const gpu_traits *gpu
 {
     /* Enough warps to keep the memory of the largest cards busy; measured on an H200. */
     int n_blocks = share_work(a, tune("DW", 2048));
-    a->n_stages = !gpu->has_overlap ? 2 : n_blocks <= gpu->n_multiprocessors + 8 ? tune("S1", 3) : tune("S2", 2);
-    a->warm_rows = tune("WR", 2);
+    a->n_stages = !gpu->has_overlap ? 2 : n_blocks <= gpu->n_multiprocessors + 8 ? tune("S1", 2) : tune("S2", 2);
     return for_type(a->parts[0].type, [&](auto t) {
         using Type = decltype(t);
         a->ring_bytes = a->n_stages * WeightRing<Type>::STAGE_BYTES;
