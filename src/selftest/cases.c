@@ -373,6 +373,23 @@ static void experts_repeated(fixture *f)
     check_experts(f, route_by_table(f, f->test->variant, experts_used(f)), TYPE_Q2_K, true);
 }
 
+/* The whole block, which a back end may fuse across, with a gate and an up of different types. */
+static void experts_block(fixture *f)
+{
+    int width = f->shape->width, n_experts = f->test->variant;
+    ffn_op weights = swiglu(f, n_experts, TYPE_Q4_K);
+    weights.up = matrices(f, TYPE_Q2_K, width, f->shape->expert_width, n_experts, 7);
+    value streams = floats(f, HC_STREAMS * width, make_normal);
+    value mix = floats(f, HC_MIX_WIDTH, make_normal);
+    value x = floats(f, width, make_unrounded);
+    value scores = op_project(&f->plan, matrix(f, TYPE_F16, width, n_experts), x);
+    expert_choice choice =
+        op_route(&f->plan, route_by_table(f, n_experts, experts_used(f)), scores);
+    value shared = op_ffn(&f->plan, swiglu(f, 1, TYPE_Q8_0), x);
+    value y = op_experts(&f->plan, weights, choice, x, shared);
+    fixture_check(f, "streams", op_hc_post(&f->plan, streams, y, mix), MATCH_CHAIN);
+}
+
 enum { DEEP = (1 << 20) - 467 }; /* the prefill steps end at position 2^20 - 1 */
 
 #define TINY &tiny_shape
@@ -443,6 +460,8 @@ const test_case test_cases[] = {
     {"index_select", index_select, TINY, TYPE_F32, 0, 0, 167},
     {"index_select", index_select, &small, TYPE_F32, 0, 0, 0},
     {"index_select/ties", index_ties, TINY, TYPE_F32, 0, 100, 167},
+    {"index_select/4k", index_select, &small, TYPE_F32, 0, 4061, 167},
+    {"index_select/ties/9k", index_ties, &small, TYPE_F32, 0, 9002, 167},
     {"index_select/2k", index_select, &flash, TYPE_F32, 0, 2041, 167},
     {"index_select/20k", index_select, &pro, TYPE_F32, 0, 20001, 29},
     {"index_select/ties/40k", index_ties, &flash, TYPE_F32, 0, 40002, 13},
@@ -485,6 +504,8 @@ const test_case test_cases[] = {
     {"experts/q2/384", experts_q2, &narrow, TYPE_IQ2_XXS, 384, 0, 167},
     {"experts/repeated", experts_repeated, TINY, TYPE_IQ2_XXS, 16, 0, 20},
     {"experts/repeated", experts_repeated, &small, TYPE_IQ2_XXS, 16, 0, 167},
+    {"experts/block/iq2_xxs", experts_block, &small, TYPE_IQ2_XXS, 7, 0, 45},
+    {"experts/block/q8_0", experts_block, &small, TYPE_Q8_0, 7, 0, 45},
     {"experts/q2", experts_q2, &flash, TYPE_IQ2_XXS, 3, 0, 29},
     {"experts/q4_k", experts, &flash, TYPE_Q4_K, 3, 0, 13},
     {"experts/mxfp4", experts, &flash, TYPE_MXFP4, 3, 0, 13},
