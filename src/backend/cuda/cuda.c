@@ -10,11 +10,6 @@ enum {
     DRIVER_BYTES = 256 << 20, /* kernels, graphs and stacks, which the driver allocates late */
 };
 
-#ifdef TUNING
-void trace_before(cudaStream_t stream);
-void trace_after(const step *s);
-#endif
-
 bool cuda_failed(cudaError_t status, const char *doing, error *err)
 {
     cudaGetLastError();
@@ -152,7 +147,8 @@ static bool lay_out(struct loaded *l, const plan *p, const backend_limits *limit
 {
     l->plan = p;
     l->limits = *limits;
-    l->rows_offset = round_up(sizeof(device_step) + (size_t)limits->n_outputs * sizeof(int32_t), 32);
+    l->rows_offset =
+        round_up(sizeof(device_step) + (size_t)limits->n_outputs * sizeof(int32_t), 32);
     if (limits->n_rows > 1 << (BUCKETS - 2) || limits->n_outputs > 1 << (BUCKETS - 2))
         return error_set(err, ERR_INPUT, "a step on the GPU has at most %d rows; lower --chunk",
                          1 << (BUCKETS - 2));
@@ -277,13 +273,13 @@ static bool send_step(gpu *g, const step *s, error *err)
         while (end < s->n_rows && s->rows[end].slot == s->rows[first].slot)
             end++;
         for (int i = first; i < end; i++)
-            rows[i] = (device_row){
-                .position = s->rows[i].position,
-                .token = s->rows[i].token,
-                .n_before = i - first,
-                .n_after = end - 1 - i,
-                .rings = l->rings + slot * l->plan->ring_bytes,
-                .pages = l->page_tables + slot * (size_t)pages_per_slot(&l->limits)};
+            rows[i] =
+                (device_row){.position = s->rows[i].position,
+                             .token = s->rows[i].token,
+                             .n_before = i - first,
+                             .n_after = end - 1 - i,
+                             .rings = l->rings + slot * l->plan->ring_bytes,
+                             .pages = l->page_tables + slot * (size_t)pages_per_slot(&l->limits)};
     }
     for (const op *o = l->plan->ops; l->plan->n_inputs && o < l->plan->ops + l->plan->n_ops; o++)
         if (o->kind == OP_INPUT &&
@@ -325,9 +321,6 @@ static bool cuda_submit(backend *b, const step *s, error *err)
     if (ok && !*graph)
         ok = encode_graph(g, s->prefill, MIN_OF(1 << rows, l->limits.n_rows),
                           MIN_OF(1 << outputs, l->limits.n_outputs), l->op_events, graph, err);
-#ifdef TUNING
-    trace_before(g->stream);
-#endif
     ok = ok && send_step(g, s, err) &&
          cuda_ok(cudaGraphLaunch(*graph, g->stream), "starting a step", err);
     if (timed)
@@ -340,9 +333,6 @@ static bool cuda_wait(backend *b, error *err)
     gpu *g = (gpu *)b;
     struct loaded *l = &g->loaded;
     bool ok = cuda_ok(cudaStreamSynchronize(g->stream), "running a step", err);
-#ifdef TUNING
-    trace_after(l->running);
-#endif
     for (int i = 0; ok && l->op_events && i < l->plan->n_ops; i++) {
         float ms = 0;
         ok = cuda_ok(cudaEventElapsedTime(&ms, l->op_events[i], l->op_events[i + 1]),

@@ -67,14 +67,14 @@ static const void *pages_name(const encoder *e, paged_cache cache)
 static const op *reader_after(const encoder *e, const op *o, op_kind kind, int input)
 {
     const op *next = o + 1;
-    bool found = next < e->plan->ops + e->plan->n_ops && next->kind == kind &&
-                 next->in[input] == o->out[0];
+    bool found =
+        next < e->plan->ops + e->plan->n_ops && next->kind == kind && next->in[input] == o->out[0];
     return found ? next : NULL;
 }
 
 #define LAUNCH(e, kernel, args, ...)                                                               \
     launcher_add(&(e)->launcher, kernel, &(args).header, (accesses){__VA_ARGS__, 0})
-#define LAUNCH_LATER(e, kernel, args, ...) \
+#define LAUNCH_LATER(e, kernel, args, ...)                                                         \
     launcher_hold(&(e)->launcher, kernel, &(args).header, sizeof(args), (accesses){__VA_ARGS__, 0})
 
 /* ---- Products ---- */
@@ -86,7 +86,8 @@ static int batch_rows(const encoder *e)
 
 static product_part part_of(const encoder *e, const tensor *t, device_rows out)
 {
-    return (product_part){.tiles = weight(e, t, FORM_TILES), .type = tiled_type(t->type), .out = out};
+    return (product_part){
+        .tiles = weight(e, t, FORM_TILES), .type = tiled_type(t->type), .out = out};
 }
 
 static void multiply(encoder *e, product_args a, size_t weight_bytes)
@@ -97,7 +98,9 @@ static void multiply(encoder *e, product_args a, size_t weight_bytes)
                         .weight_bytes = weight_bytes};
     for (int i = 0; i < a.n_parts; i++)
         touched.writes[i] = a.parts[i].out.data;
-    kernel_launch kernel = (e->many_rows ? matmul_kernel : a.lists.batches ? expert_matvec_kernel : matvec_kernel)(&a, e->max_rows, &e->gpu->traits);
+    kernel_launch kernel = (e->many_rows      ? matmul_kernel
+                            : a.lists.batches ? expert_matvec_kernel
+                                              : matvec_kernel)(&a, e->max_rows, &e->gpu->traits);
     launcher_add(&e->launcher, kernel, &a.header, touched);
 }
 
@@ -152,7 +155,8 @@ static void encode_project(encoder *e, const op *o)
         a.n_parts = 0;
         for (int i = first; i < all.n_parts && (a.n_parts || sizes[first]); i++) {
             tensor_type type = all.parts[first].type;
-            if (sizes[i] && (e->many_rows ? type == all.parts[i].type : matvec_mixes(type, all.parts[i].type))) {
+            if (sizes[i] && (e->many_rows ? type == all.parts[i].type
+                                          : matvec_mixes(type, all.parts[i].type))) {
                 a.parts[a.n_parts++] = all.parts[i];
                 weight_bytes += sizes[i];
                 sizes[i] = 0;
@@ -257,7 +261,7 @@ static void encode_hc_update(encoder *e, const op *post, const op *pre, value st
                         .streams = data_of(e, streams),
                         .width = e->plan->values[streams].width / HC_STREAMS,
                         .chunk_columns = hc_chunk_columns(e->many_rows),
- .block_rows = e->many_rows ? tune("HR", 8) : 4};
+                        .block_rows = e->many_rows ? 8 : 4};
     if (post) {
         a.branch = e->unsummed == post->in[1] ? e->unsummed_branch
                                               : (branch_output){.y = data_of(e, post->in[1])};
@@ -269,7 +273,7 @@ static void encode_hc_update(encoder *e, const op *post, const op *pre, value st
         a.n_fn_rows = (int)pre->hc_pre.fn->n_rows;
         a.sums = work(e, WORK_HC_SUMS);
     }
-    a.header.yields = tune("Y", 11) & 1;
+    a.header.yields = true;
     LAUNCH(e, hc_update_kernel(&a, e->max_rows), a,
            {a.streams, a.mix, a.branch.y, a.branch.choices}, {a.updated, a.sums});
     e->hc_sums_of = pre ? pre->out[0] : NO_VALUE;
@@ -291,7 +295,7 @@ static void encode_hc_pre(encoder *e, const op *o)
                      .n_rounds = pre->n_rounds,
                      .hc_eps = pre->hc_eps};
     a.n_chunks = DIV_UP(a.out.width, hc_chunk_columns(e->many_rows));
-    a.header.yields = tune("Y", 11) & 1;
+    a.header.yields = true;
     LAUNCH(e, hc_mix_kernel(&a, e->max_rows), a, {a.streams, a.sums}, {a.out.data});
     a.header.yields = false;
     if (a.mix)
@@ -322,7 +326,7 @@ static void encode_kv_store(encoder *e, const op *o)
         e->unpacked_window = ring_name(e, store->window);
     }
     LAUNCH_LATER(e, kv_store_kernel(e->max_rows), a, {a.in, work(e, WORK_ROTATIONS)},
-           {ring_name(e, store->window), a.unpacked});
+                 {ring_name(e, store->window), a.unpacked});
 }
 
 static void encode_compress(encoder *e, const op *o)
@@ -341,7 +345,7 @@ static void encode_compress(encoder *e, const op *o)
         a.pools = pass == 0;
         a.keeps = pass == e->many_rows;
         LAUNCH_LATER(e, compress_kernel(&a, e->max_rows), a, {a.values, a.scores},
-               {ring_name(e, c->pending), pages_name(e, c->rows)});
+                     {ring_name(e, c->pending), pages_name(e, c->rows)});
     }
 }
 
@@ -349,7 +353,6 @@ static void encode_index_query(encoder *e, const op *o)
 {
     index_query_args a = {e->header, data_of(e, o->in[0]), rotations_of(e, o->index_query.rope),
                           rows_of(e, o->out[0])};
-    a.header.yields = tune("Y", 11) & 4;
     LAUNCH(e, index_query_kernel(&a, e->max_rows), a, {a.in, work(e, WORK_ROTATIONS)},
            {a.out.data});
 }
@@ -368,11 +371,8 @@ static void encode_index_select(encoder *e, const op *o)
                       .shared_rows = e->many_rows ? 32 : 1};
     for (; a.first_row < e->max_rows; a.first_row += a.n_rows) {
         a.n_rows = score_rows(e->max_rows - a.first_row, a.most_keys);
-        a.header.yields = tune("Y", 11) & 4;
         LAUNCH(e, index_score_kernel(&a, &e->gpu->traits), a,
                {a.queries.data, a.head_weights, pages_name(e, a.keys)}, {a.scores});
-        a.header.yields = false;
- if (tune("Y", 11) & 4) LAUNCH_LATER(e, index_select_kernel(&a), a, {a.scores}, {a.selection}); else
         LAUNCH(e, index_select_kernel(&a), a, {a.scores}, {a.selection});
     }
 }
@@ -396,7 +396,7 @@ static void encode_attend(encoder *e, const op *o)
                      .split_values = work(e, WORK_SPLIT_VALUES),
                      .split_weights = work(e, WORK_SPLIT_WEIGHTS)};
     if (!e->many_rows) {
-        a.header.yields = tune("Y", 11) & 8;
+        a.header.yields = true;
         LAUNCH(e, attend_decode_kernel(&a, e->max_rows), a,
                {a.queries.data, a.selection, rotations, ring_name(e, a.window),
                 pages_name(e, a.compressed)},
@@ -432,7 +432,7 @@ static void encode_embed(encoder *e, const op *o)
 static void encode_norm(encoder *e, const op *o)
 {
     norm_args a = {e->header, data_of(e, o->in[0]), norm_of(e, o->norm), rows_of(e, o->out[0])};
-    a.header.yields = tune("Y", 11) & 2;
+    a.header.yields = true;
     LAUNCH(e, norm_kernel(e->max_rows), a, {a.in}, {a.out.data});
 }
 
@@ -512,19 +512,16 @@ bool encode_graph(const gpu *g, bool prefill, int max_rows, int max_outputs,
                               .overlap = g->traits.has_overlap && !prefill && !op_events},
                  .step_rows = max_rows,
                  .step_outputs = max_outputs,
- .timed = op_events != NULL};
+                 .timed = op_events != NULL};
     launcher *l = &e.launcher;
-    if (!cuda_ok(cudaStreamBeginCapture(g->stream, cudaStreamCaptureModeRelaxed),
-                 "building a step", err))
+    if (!cuda_ok(cudaStreamBeginCapture(g->stream, cudaStreamCaptureModeRelaxed), "building a step",
+                 err))
         return false;
     encode_rotations(&e);
     for (; l->op_index < e.plan->n_ops; l->op_index++) {
         const op *o = &e.plan->ops[l->op_index];
         record(l, op_events);
         choose_rows(&e, op_is_per_output(e.plan, o));
-#ifdef TUNING
-        l->name = op_name(o->kind);
-#endif
         if (encoders[o->kind])
             encoders[o->kind](&e, o);
     }
@@ -532,7 +529,8 @@ bool encode_graph(const gpu *g, bool prefill, int max_rows, int max_outputs,
     record(l, op_events);
     cudaGraph_t captured = NULL;
     cudaError_t status = cudaStreamEndCapture(g->stream, &captured);
-    bool ok = cuda_ok(l->status, "building a step", err) && cuda_ok(status, "building a step", err) &&
+    bool ok = cuda_ok(l->status, "building a step", err) &&
+              cuda_ok(status, "building a step", err) &&
               cuda_ok(cudaGraphInstantiate(graph, captured, 0), "building a step", err);
     if (captured)
         cudaGraphDestroy(captured);

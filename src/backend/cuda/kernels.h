@@ -26,10 +26,10 @@ enum {
     MAX_EXPERTS_USED = 16,
     MAX_ROW_WIDTH = 8192, /* of what is normalised */
 
-    VECTOR_BATCH_ROWS = 2, /* rows that share one pass over an expert in a decode step */
+    VECTOR_BATCH_ROWS = 2,   /* rows that share one pass over an expert in a decode step */
     MATRIX_BATCH_ROWS = 128, /* at most, in a prefill step */
-    ATTENTION_SPLITS = 20, /* blocks that may share one decode row's list of cache rows */
-    SCORE_GROUP = 16, /* the indexer keeps the largest of each so many scores */
+    ATTENTION_SPLITS = 20,   /* blocks that may share one decode row's list of cache rows */
+    SCORE_GROUP = 16,        /* the indexer keeps the largest of each so many scores */
     HC_SUM_WIDTH = 36,
 };
 
@@ -58,9 +58,6 @@ typedef struct {
     const int32_t *count; /* of the step's rows, or of its outputs */
     const device_row *rows;
     bool joins, yields;
-#ifdef TUNING
-    unsigned long long *trace;
-#endif
 } launch_header;
 
 /* Inputs of products are half floats, shuffled within each slab into the order in which the
@@ -76,7 +73,8 @@ typedef struct {
 #ifdef __CUDACC__
 __host__ __device__
 #endif
-static inline int column_place(rows_format format, int column)
+    static inline int
+    column_place(rows_format format, int column)
 {
     int slab = column & ~127;
     int block = column >> 5 & 3;
@@ -218,7 +216,7 @@ typedef struct {
     float hc_eps;
 } hc_mix_args;
 kernel_launch hc_mix_kernel(const hc_mix_args *a, int max_rows); /* writes `out` */
-kernel_launch sinkhorn_kernel(int max_rows); /* writes `mix` */
+kernel_launch sinkhorn_kernel(int max_rows);                     /* writes `mix` */
 
 /* ---- Cache rows: cache_rows.cu ---- */
 
@@ -345,12 +343,6 @@ typedef struct {
     uint32_t *sink;
 } stream_args;
 kernel_launch stream_kernel(const gpu_traits *gpu);
-
-#ifdef TUNING
-int tune(const char *name, int fallback);
-#else
-#define tune(name, fallback) (fallback)
-#endif
 
 #ifdef __cplusplus
 }

@@ -3,14 +3,11 @@
 #include <assert.h>
 #include <string.h>
 
-#ifdef TUNING
-#include "/work/main/.gpu/tuning.inc"
-#endif
-
 cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream, bool overlap)
 {
-    /* Kernels share a multiprocessor only if they divide its L1 and shared memory alike. */
-    int shared_percent = overlap ? tune("CARVE", 85) : cudaSharedmemCarveoutDefault;
+    /* Kernels share a multiprocessor only if they divide its L1 and shared memory alike. Less L1
+     * than this leaves slows the loads of the short kernels; measured on an H200. */
+    enum { SHARED_PERCENT = 85 };
     struct cudaFuncAttributes allowed;
     cudaError_t status = cudaFuncGetAttributes(&allowed, kernel.function);
     if (status == cudaSuccess && allowed.maxDynamicSharedSizeBytes < kernel.shared_bytes)
@@ -18,11 +15,10 @@ cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream,
                                       kernel.shared_bytes);
     if (status != cudaSuccess)
         return status;
-    cudaLaunchAttribute attributes[] = {
-        {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-         .val.programmaticStreamSerializationAllowed = 1},
-        {.id = cudaLaunchAttributePreferredSharedMemoryCarveout,
-         .val.sharedMemCarveout = (unsigned)shared_percent}};
+    cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                         .val.programmaticStreamSerializationAllowed = 1},
+                                        {.id = cudaLaunchAttributePreferredSharedMemoryCarveout,
+                                         .val.sharedMemCarveout = SHARED_PERCENT}};
     cudaLaunchConfig_t config = {
         .gridDim = {(unsigned)kernel.grid[0], (unsigned)kernel.grid[1], (unsigned)kernel.grid[2]},
         .blockDim = {(unsigned)kernel.n_threads, 1, 1},
@@ -53,7 +49,8 @@ static bool clash(const accesses *earlier, const accesses *later)
 
 static bool must_join(const launcher *l, const accesses *touched)
 {
-    bool joins = !l->overlap || l->n_launched == 0 || l->group_yields || l->group_size == MOST_TOGETHER ||
+    bool joins = !l->overlap || l->n_launched == 0 || l->group_yields ||
+                 l->group_size == MOST_TOGETHER ||
                  l->op_index - l->group_first_op >= DECODE_SLACK_OPS;
     for (int i = 0; i < l->group_size; i++)
         joins |= clash(&l->group[i], touched);
@@ -69,9 +66,6 @@ static void launch(launcher *l, kernel_launch kernel, launch_header *args, const
         l->group_size = 0;
     l->group_first_op = args->joins ? op_index : MIN_OF(l->group_first_op, op_index);
     l->group[l->group_size++] = *touched;
-#ifdef TUNING
-    args->trace = trace_slot(l, kernel, args->joins);
-#endif
     if (l->status == cudaSuccess)
         l->status = launch_kernel(kernel, args, l->stream, l->overlap && l->n_launched > 0);
     l->n_launched++;
@@ -80,14 +74,7 @@ static void launch(launcher *l, kernel_launch kernel, launch_header *args, const
 static void release(launcher *l, int index)
 {
     held_kernel *held = &l->held[index];
-#ifdef TUNING
-    const char *name = l->name;
-    l->name = "held";
-#endif
     launch(l, held->kernel, &held->args.header, &held->touched, held->op_index);
-#ifdef TUNING
-    l->name = name;
-#endif
     memmove(held, held + 1, (size_t)(--l->n_held - index) * sizeof *held);
 }
 

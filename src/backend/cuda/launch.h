@@ -4,7 +4,12 @@
 
 #include "backend/cuda/gpu.h"
 
-enum { MOST_ACCESSES = OP_MAX_OUTPUTS, MOST_TOGETHER = 8, MOST_HELD = 4, HELD_ARGUMENT_BYTES = 256 };
+enum {
+    MOST_ACCESSES = OP_MAX_OUTPUTS,
+    MOST_TOGETHER = 8,
+    MOST_HELD = 4,
+    HELD_ARGUMENT_BYTES = 256
+};
 
 /* The buffers that a kernel touches, each known by where it starts. NULL is skipped. */
 typedef struct {
@@ -33,9 +38,6 @@ typedef struct {
     bool group_yields;
     held_kernel held[MOST_HELD];
     int n_held;
-#ifdef TUNING
-    const char *name;
-#endif
 } launcher;
 
 /* `args` starts with a launch_header, whose `joins` is set here. `yields` is a wish. */

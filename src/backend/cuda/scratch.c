@@ -23,7 +23,8 @@ int most_batches(int n_rows, int n_used, int n_experts, int batch_rows)
 
 int most_keys(const backend_limits *limits, const index_select_op *select)
 {
-    return (int)round_up((size_t)DIV_UP(limits->max_tokens, select->keys.ratio), (size_t)4 * SCORE_GROUP);
+    return (int)round_up((size_t)DIV_UP(limits->max_tokens, select->keys.ratio),
+                         (size_t)4 * SCORE_GROUP);
 }
 
 int score_rows(int n_rows, int n_keys)
@@ -34,8 +35,8 @@ int score_rows(int n_rows, int n_keys)
 
 static rows_format format_read_by(const plan *p, const op *o, int input, bool prefill)
 {
-    bool multiplies = o->kind == OP_PROJECT || o->kind == OP_FFN || o->kind == OP_EXPERTS ||
-                      o->kind == OP_ATTEND;
+    bool multiplies =
+        o->kind == OP_PROJECT || o->kind == OP_FFN || o->kind == OP_EXPERTS || o->kind == OP_ATTEND;
     if (input > 0 || (!multiplies && o->kind != OP_INDEX_SELECT))
         return ROWS_F32;
     return !multiplies || (prefill && !op_is_per_output(p, o)) ? ROWS_MATRIX : ROWS_VECTOR;

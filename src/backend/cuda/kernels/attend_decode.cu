@@ -7,7 +7,8 @@
 
 constexpr int HEADS = 16;
 constexpr int SCORE_STRIDE = TILE_ROWS + 8; /* padded against bank conflicts */
-static_assert(HEAD_WIDTH == WARPS * FP8_BLOCK && ROTARY_WIDTH * WARPS == HEAD_WIDTH, "a warp for each block");
+static_assert(HEAD_WIDTH == WARPS * FP8_BLOCK && ROTARY_WIDTH * WARPS == HEAD_WIDTH,
+              "a warp for each block");
 
 struct Exchange {
     float scores[WARPS][HEADS][SCORE_STRIDE];
@@ -42,8 +43,9 @@ DEVICE void load_queries(const attend_args &a, int row, int first_head, uint4 qu
     for (int i = 0; i < 4; i++) {
         int head = min(first_head + lane_id() / 4 + i / 2 * 8, last_head);
         int column = FP8_BLOCK * warp_id() + 16 * (lane_id() % 4) + i % 2 * 8;
-        queries[i / 2][i % 2] = at<uint4>(&at<half>(
-            a.queries.data, row * a.queries.width + head * HEAD_WIDTH + column_place(ROWS_VECTOR, column)));
+        queries[i / 2][i % 2] =
+            at<uint4>(&at<half>(a.queries.data, row * a.queries.width + head * HEAD_WIDTH +
+                                                    column_place(ROWS_VECTOR, column)));
     }
 }
 
@@ -120,11 +122,13 @@ DEVICE void add_values(const PackedPiece values[4], const Exchange &shared, floa
         sums[i / 4][i % 4] *= kept[i / 2 % 2];
 #pragma unroll
     for (int k = 0; k < 2; k++) {
-        uint4 m = load_matrices(shared_address(&shared.weights[lane_id() % 16][16 * k + lane_id() / 16 * 8]));
+        uint4 m = load_matrices(
+            shared_address(&shared.weights[lane_id() % 16][16 * k + lane_id() / 16 * 8]));
         uint32_t weights[] = {m.x, m.y, m.z, m.w};
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            mma(sums[i], weights, transpose(values[2 * k].pair(i)), transpose(values[2 * k + 1].pair(i)));
+            mma(sums[i], weights, transpose(values[2 * k].pair(i)),
+                transpose(values[2 * k + 1].pair(i)));
     }
 }
 
@@ -185,7 +189,8 @@ static __global__ void __launch_bounds__(THREADS, 2) attend_decode(KERNEL_ARGS(a
     int n_heads = a.queries.width / HEAD_WIDTH;
     auto index_of = [&](int head) { return (row * n_heads + head) * ATTENTION_SPLITS + split; };
     if (threadIdx.x % 16 == 0 && first_head + threadIdx.x / 16 < n_heads)
-        a.split_weights[index_of(first_head + threadIdx.x / 16)] = softmax.peak + __log2f(softmax.total);
+        a.split_weights[index_of(first_head + threadIdx.x / 16)] =
+            softmax.peak + __log2f(softmax.total);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         float factor = __fdividef(1, shared.totals[g + 8 * half]);
@@ -241,7 +246,8 @@ static __global__ void __launch_bounds__(MERGE_THREADS, 8) attend_merge(KERNEL_A
 kernel_launch attend_decode_kernel(const attend_args *a, int max_rows)
 {
     int n_splits = a->compressed.ratio ? ATTENTION_SPLITS : a->window.history / TILE_ROWS + 1;
-    dim3 grid(DIV_UP(a->queries.width / HEAD_WIDTH, HEADS), MIN_OF(n_splits, ATTENTION_SPLITS), max_rows);
+    dim3 grid(DIV_UP(a->queries.width / HEAD_WIDTH, HEADS), MIN_OF(n_splits, ATTENTION_SPLITS),
+              max_rows);
     return launch_of(attend_decode, grid, THREADS);
 }
 

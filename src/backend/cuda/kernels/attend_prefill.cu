@@ -83,7 +83,8 @@ class HeadSlice
         }
     }
 
-    /* Takes in a tile of which `n_rows` count. Has a barrier, and needs one before the next call. */
+    /* Takes in a tile of which `n_rows` count. Has a barrier, and needs one before the next call.
+     */
     DEVICE void attend(uint32_t tile, int n_rows)
     {
         tile += slice * WIDTH * sizeof(half);
@@ -129,7 +130,8 @@ class HeadSlice
         __shared__ float4 parts[WARPS][TILE_ROWS / 8][32];
 #pragma unroll
         for (int n = 0; n < TILE_ROWS / 8; n++)
-            parts[warp_id()][n][lane_id()] = {scores[n][0], scores[n][1], scores[n][2], scores[n][3]};
+            parts[warp_id()][n][lane_id()] = {scores[n][0], scores[n][1], scores[n][2],
+                                              scores[n][3]};
         __syncthreads();
 #pragma unroll
         for (int n = 0; n < TILE_ROWS / 8; n++) {
@@ -162,7 +164,8 @@ class HeadSlice
             totals[half] *= kept[half];
 #pragma unroll
             for (int n = 0; n < TILE_ROWS / 8; n++) {
-                float2 pair = {power2(scores[n][2 * half] - peak), power2(scores[n][2 * half + 1] - peak)};
+                float2 pair = {power2(scores[n][2 * half] - peak),
+                               power2(scores[n][2 * half + 1] - peak)};
                 totals[half] += pair.x + pair.y;
                 weights[n / 2][n % 2 * 2 + half] = to_halves(pair);
             }
@@ -188,8 +191,9 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
     int tile_row = threadIdx.x / 8, piece = threadIdx.x % 8;
     int entry = list.entry(tile_row);
     auto fetch = [&](int tile) {
-        const uint16_t *from = entry < 0 ? a.unpacked_window + (a.window.history + row + 1 + entry) * HEAD_WIDTH
-                                         : a.unpacked_compressed + (size_t)entry * HEAD_WIDTH;
+        const uint16_t *from =
+            entry < 0 ? a.unpacked_window + (a.window.history + row + 1 + entry) * HEAD_WIDTH
+                      : a.unpacked_compressed + (size_t)entry * HEAD_WIDTH;
         uint32_t to = shared_address(shared) + tile % 2 * TILE_BYTES + tile_row * ROW_STRIDE;
 #pragma unroll
         for (int i = 0; i < 8; i++)
@@ -216,13 +220,15 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
         __syncthreads();
         if (tile + 1 < n_tiles)
             fetch(tile + 1);
-        heads.attend(shared_address(shared) + tile % 2 * TILE_BYTES, list.length - tile * TILE_ROWS);
+        heads.attend(shared_address(shared) + tile % 2 * TILE_BYTES,
+                     list.length - tile * TILE_ROWS);
     }
 
     heads.load_rotations();
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        float sink = power2(LOG2_E * a.sinks[min(heads.heads[half], heads.n_heads - 1)] - heads.peaks[half]);
+        float sink =
+            power2(LOG2_E * a.sinks[min(heads.heads[half], heads.n_heads - 1)] - heads.peaks[half]);
         float factor = 1 / (lanes_sum<4>(heads.totals[half]) + sink);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
@@ -232,7 +238,8 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
             for (int j = 0; j < 4; j++) {
                 int n = first + 4 * j;
                 float2 pair = heads.sum_pair(half, n, factor);
-                pairs[j] = to_halves(heads.rotates(n) ? rotate_back(pair, heads.rotation_of(n)) : pair);
+                pairs[j] =
+                    to_halves(heads.rotates(n) ? rotate_back(pair, heads.rotation_of(n)) : pair);
             }
             if (heads.heads[half] < heads.n_heads)
                 at<uint4>(&at<uint16_t>(a.out.data, heads.place(half, first))) = {

@@ -81,8 +81,8 @@ DEVICE float4 pack_fp4(float4 v, uint8_t *row)
 {
     uint32_t byte = scale_byte<FP4_BLOCK / 4>(v, 6 * 0x1p-126F, 6);
     v = inverse_scale(byte) * v;
-    uint32_t codes = round_e2m1(v.x) | round_e2m1(v.y) << 4 | round_e2m1(v.z) << 8 |
-                     round_e2m1(v.w) << 12;
+    uint32_t codes =
+        round_e2m1(v.x) | round_e2m1(v.y) << 4 | round_e2m1(v.z) << 8 | round_e2m1(v.w) << 12;
     if (row)
         at<uint16_t>(row, lane_id()) = codes;
     if (row && lane_id() % 8 == 0)
@@ -130,8 +130,8 @@ static __global__ void kv_store(KERNEL_ARGS(kv_store_args) a)
     bool stays = row.n_after < a.window.capacity;
     v = pack_fp8(v, stays ? ring_row(row, a.window, row.position) : nullptr);
     if (a.unpacked)
-        at<uint2>(a.unpacked + (a.window.history + index) * HEAD_WIDTH, threadIdx.x) = {
-            to_halves({v.x, v.y}), to_halves({v.z, v.w})};
+        at<uint2>(a.unpacked + (a.window.history + index) * HEAD_WIDTH,
+                  threadIdx.x) = {to_halves({v.x, v.y}), to_halves({v.z, v.w})};
 }
 
 struct PoolEntry {
@@ -149,7 +149,8 @@ DEVICE PoolEntry pool_entry(const compress_args &a, const device_row &row, int d
     }
     size_t index = (size_t)(blockIdx.x - distance) * width + column;
     return {load4(a.values + index),
-            load4(a.scores + index) + load4(a.ape + (position & (a.rows.ratio - 1)) * width + column)};
+            load4(a.scores + index) +
+                load4(a.ape + (position & (a.rows.ratio - 1)) * width + column)};
 }
 
 /* One channel's online softmax. */

@@ -24,16 +24,14 @@ class Turn
   public:
     DEVICE explicit Turn(const launch_header &header) : header(header)
     {
-#ifdef TUNING
-        stamp(0, false);
-#endif
 #if __CUDA_ARCH__ >= 900
         if (header.yields)
             asm volatile("griddepcontrol.launch_dependents;");
         if (!header.joins) /* the load is there to drop stale lines from L1, as a wait would */
-            asm volatile("griddepcontrol.launch_dependents;\n"
-                         "{ .reg .b32 unused; ld.acquire.gpu.global.b32 unused, [%0]; }" ::"l"(header.count)
-                         : "memory");
+            asm volatile(
+                "griddepcontrol.launch_dependents;\n"
+                "{ .reg .b32 unused; ld.acquire.gpu.global.b32 unused, [%0]; }" ::"l"(header.count)
+                : "memory");
 #endif
     }
 
@@ -43,16 +41,10 @@ class Turn
         if (header.joins)
             asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
-#ifdef TUNING
-        stamp(1, false);
-#endif
     }
 
     DEVICE ~Turn()
     {
-#ifdef TUNING
-        stamp(2, true);
-#endif
 #if __CUDA_ARCH__ >= 900
         if (!header.joins && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0)
             asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -60,16 +52,6 @@ class Turn
     }
 
   private:
-#ifdef TUNING
-    DEVICE void stamp(int i, bool latest) const
-    {
-        if (header.trace && threadIdx.x == 0) {
-            unsigned long long now;
-            asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-            atomicMax(header.trace + i, latest ? now : ~now);
-        }
-    }
-#endif
     const launch_header &header;
 };
 
@@ -330,7 +312,8 @@ DEVICE void copy16_async(uint32_t to_shared, const void *from)
 
 DEVICE void copy4_async(void *to_shared, const void *from)
 {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to_shared)), "l"(from)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to_shared)),
+                 "l"(from)
                  : "memory");
 }
 

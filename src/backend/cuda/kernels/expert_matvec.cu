@@ -5,7 +5,7 @@
 
 constexpr int ROWS = VECTOR_BATCH_ROWS;
 constexpr int BLOCKS_TOGETHER = 3; /* on a multiprocessor */
-constexpr int MOST_PASSES = 32; /* of a block: each lane holds one */
+constexpr int MOST_PASSES = 32;    /* of a block: each lane holds one */
 static_assert(ROWS == 2 && DECODE_ROWS * MAX_EXPERTS_USED <= 256, "a pass is packed in a word");
 
 /* All of a block's passes come with one round of loads. Any later load would queue behind the
@@ -20,7 +20,8 @@ class Passes
         int2 batch = __ldcg(reinterpret_cast<const int2 *>(lists.batches) + safe_index);
         int2 choices = __ldcg(reinterpret_cast<const int2 *>(lists.choices) + safe_index);
         count = __popc(__ballot_sync(ALL_LANES, index < __ldcg(lists.n_batches)));
-        packed = batch.x << 18 | batch.y << 16 | (batch.y > 1 ? choices.y : choices.x) << 8 | choices.x;
+        packed =
+            batch.x << 18 | batch.y << 16 | (batch.y > 1 ? choices.y : choices.x) << 8 | choices.x;
     }
 
     DEVICE int expert(int pass) const
@@ -79,7 +80,9 @@ class InputReader
                 return;
 #pragma unroll
             for (int row = 0; row < ROWS; row++)
-                places[row] = (input_row(a, passes.choice(pass, row)) * a.in.width + first_column) / 8U + lane_id();
+                places[row] =
+                    (input_row(a, passes.choice(pass, row)) * a.in.width + first_column) / 8U +
+                    lane_id();
             pass++;
             n_left = n_tiles;
         }
@@ -167,7 +170,8 @@ template <typename Type>
 using Product = std::conditional_t<HAS_INTEGER_FORM<Type>, IntegerProduct<Type>, HalfProduct<Type>>;
 
 template <typename Type>
-static __global__ void __launch_bounds__(PRODUCT_THREADS, BLOCKS_TOGETHER) expert_matvec(KERNEL_ARGS(product_args) a)
+static __global__ void __launch_bounds__(PRODUCT_THREADS, BLOCKS_TOGETHER)
+    expert_matvec(KERNEL_ARGS(product_args) a)
 {
     extern __shared__ uint4 shared[];
     __shared__ uint4 staged[PRODUCT_WARPS][ROWS][32];
@@ -206,15 +210,17 @@ static __global__ void __launch_bounds__(PRODUCT_THREADS, BLOCKS_TOGETHER) exper
         if (n_rows > 1)
             sums_of(share.warp, 1)[place] = product.total(1);
         share.meet();
-        share.write_out((share.split - pass) & (a.n_splits - 1), n_rows, lane_choice, lane_scale, sums_of);
+        share.write_out((share.split - pass) & (a.n_splits - 1), n_rows, lane_choice, lane_scale,
+                        sums_of);
     }
 }
 
 kernel_launch expert_matvec_kernel(product_args *a, int max_rows, const gpu_traits *gpu)
 {
     /* Enough warps to keep the largest cards busy with one row; measured on an H200. */
-    int n_blocks = share_work(a, tune("EW", 3072) / a->lists.n_used);
-    int n_at_once = MAX_OF(BLOCKS_TOGETHER * gpu->n_multiprocessors / n_blocks, DIV_UP(a->lists.most_batches, MOST_PASSES));
+    int n_blocks = share_work(a, 3072 / a->lists.n_used);
+    int n_at_once = MAX_OF(BLOCKS_TOGETHER * gpu->n_multiprocessors / n_blocks,
+                           DIV_UP(a->lists.most_batches, MOST_PASSES));
     dim3 grid(n_blocks, MIN_OF(n_at_once, a->lists.most_batches));
     /* With one row, it gains more to leave room for the next kernel to start early. */
     a->n_stages = gpu->has_overlap && max_rows == 1 ? 1 : 2;

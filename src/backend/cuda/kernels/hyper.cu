@@ -3,7 +3,7 @@
 #include "device.cuh"
 
 constexpr int UPDATE_WARPS = 8;
-constexpr int UPDATE_ROWS = 16;
+constexpr int UPDATE_ROWS = 8;
 constexpr int FN_ROWS = HC_STREAMS + HC_MIX_WIDTH;
 
 /* The dot products of the streams give the norm of any mix of them, so mixing needs no second pass.
@@ -29,14 +29,14 @@ DEVICE uint32_t to_tf32(float x)
 }
 
 /* TF32 and not half floats, because the streams are not normalised and may be large. */
-DEVICE void mma_tf32(float *sums, float2 upper, float2 lower, uint32_t weight_halves)
+DEVICE void mma_tf32(float *sums, float2 x, uint32_t weight_halves)
 {
     float2 w = to_floats(weight_halves);
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
         "{%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(to_tf32(upper.x)), "r"(to_tf32(lower.x)), "r"(to_tf32(upper.y)),
-          "r"(to_tf32(lower.y)), "r"(__float_as_uint(w.x)), "r"(__float_as_uint(w.y)));
+        : "r"(to_tf32(x.x)), "r"(0), "r"(to_tf32(x.y)), "r"(0), "r"(__float_as_uint(w.x)),
+          "r"(__float_as_uint(w.y)));
 }
 
 DEVICE void update_streams(const hc_update_args &a, size_t row, int column, float4 x[HC_STREAMS])
@@ -66,11 +66,11 @@ DEVICE void update_streams(const hc_update_args &a, size_t row, int column, floa
         at<float4>(a.updated + index + j * a.width) = x[j] = next[j];
 }
 
-/* A block takes up to 16 rows and a chunk of columns; lane 4g + t takes rows g and g + 8. */
-template <int HALVES>
-static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2) hc_update(KERNEL_ARGS(hc_update_args) a)
+/* A block takes up to 8 rows and a chunk of columns; lane 4g + t takes row g. */
+static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2)
+    hc_update(KERNEL_ARGS(hc_update_args) a)
 {
-    __shared__ float warp_sums[UPDATE_WARPS][UPDATE_ROWS][HC_SUM_WIDTH];
+    __shared__ __align__(8) float warp_sums[UPDATE_WARPS][UPDATE_ROWS][HC_SUM_WIDTH];
     Turn turn(a.header);
     int g = lane_id() / 4, t = lane_id() % 4;
     int first_row = blockIdx.y * a.block_rows;
@@ -92,26 +92,21 @@ static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2) hc_update(KERNEL_
     if (n_rows <= 0)
         return;
 
-    float sums[FN_ROWS / 8][4] = {}, dots[2][DOTS] = {};
+    float sums[FN_ROWS / 8][4] = {}, dots[DOTS] = {};
     for (;;) {
-        float4 x[2][HC_STREAMS] = {};
+        float4 x[HC_STREAMS] = {};
+        if (g < n_rows)
+            update_streams(a, first_row + g, column, x);
 #pragma unroll
-        for (int half = 0; half < HALVES; half++)
-            if (g + 8 * half < n_rows) {
-                update_streams(a, first_row + g + 8 * half, column, x[half]);
+        for (int i = 0; i < DOTS; i++)
+            dots[i] += dot(x[left_stream(i)], x[right_stream(i)]);
 #pragma unroll
-                for (int i = 0; i < DOTS; i++)
-                    dots[half][i] += dot(x[half][left_stream(i)], x[half][right_stream(i)]);
-            }
-#pragma unroll
-        for (int i = 0; i < HC_STREAMS && a.fn; i++) {
-            float4 upper = x[0][i], lower = x[1][i];
+        for (int i = 0; i < HC_STREAMS && a.fn; i++)
 #pragma unroll
             for (int n = 0; n < FN_ROWS / 8; n++) {
-                mma_tf32(sums[n], {upper.x, upper.y}, {lower.x, lower.y}, weights[i][n].x);
-                mma_tf32(sums[n], {upper.z, upper.w}, {lower.z, lower.w}, weights[i][n].y);
+                mma_tf32(sums[n], {x[i].x, x[i].y}, weights[i][n].x);
+                mma_tf32(sums[n], {x[i].z, x[i].w}, weights[i][n].y);
             }
-        }
         column += 16 * UPDATE_WARPS;
         if (column >= end)
             break;
@@ -122,13 +117,13 @@ static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2) hc_update(KERNEL_
         return;
 
 #pragma unroll
-    for (int i = 0; i < FN_ROWS / 2; i++)
-        warp_sums[warp_id()][g + i / 2 % 2 * 8][i / 4 * 8 + 2 * t + i % 2] = sums[i / 4][i % 4];
+    for (int n = 0; n < FN_ROWS / 8; n++)
+        at<float2>(warp_sums[warp_id()][g], 4 * n + t) = {sums[n][0], sums[n][1]};
 #pragma unroll
-    for (int i = 0; i < HALVES * DOTS; i++) {
-        float sum = lanes_sum<4>(dots[i / DOTS][i % DOTS]);
+    for (int i = 0; i < DOTS; i++) {
+        float sum = lanes_sum<4>(dots[i]);
         if (t == 0)
-            warp_sums[warp_id()][g + i / DOTS * 8][FN_ROWS + i % DOTS] = sum;
+            warp_sums[warp_id()][g][FN_ROWS + i] = sum;
     }
     __syncthreads();
     for (int i = threadIdx.x; i < n_rows * (FN_ROWS + DOTS); i += 32 * UPDATE_WARPS) {
@@ -224,14 +219,16 @@ DEVICE float4 stream_weights(const hc_mix_args &a, int row, float scale, float4 
     float dots[] = {parts[1].x, parts[1].y, parts[1].z, parts[1].w, parts[2].x,
                     parts[2].y, parts[2].z, parts[2].w, parts[3].x, parts[3].y};
     float squares = lanes_sum(dots[0] + dots[1] + dots[2] + dots[3]);
-    float4 m = {lanes_sum(parts[0].x), lanes_sum(parts[0].y), lanes_sum(parts[0].z), lanes_sum(parts[0].w)};
+    float4 m = {lanes_sum(parts[0].x), lanes_sum(parts[0].y), lanes_sum(parts[0].z),
+                lanes_sum(parts[0].w)};
     m = scale * rsqrtf(squares / (HC_STREAMS * a.out.width) + a.norm.eps) * m + base;
     float pre[] = {sigmoid(m.x) + a.hc_eps, sigmoid(m.y) + a.hc_eps, sigmoid(m.z) + a.hc_eps,
                    sigmoid(m.w) + a.hc_eps};
     float mixed_squares = 0;
 #pragma unroll
     for (int i = 0; i < DOTS; i++)
-        mixed_squares += (i < HC_STREAMS ? 1 : 2) * pre[left_stream(i)] * pre[right_stream(i)] * dots[i];
+        mixed_squares +=
+            (i < HC_STREAMS ? 1 : 2) * pre[left_stream(i)] * pre[right_stream(i)] * dots[i];
     return rsqrtf(fabsf(lanes_sum(mixed_squares)) / a.out.width + a.norm.eps) *
            float4{pre[0], pre[1], pre[2], pre[3]};
 }
@@ -259,19 +256,21 @@ static __global__ void __launch_bounds__(MIX_THREADS) hc_mix(KERNEL_ARGS(hc_mix_
     float4 x[SWEEPS][HC_STREAMS];
 #pragma unroll
     for (int i = 0; i < SWEEPS * HC_STREAMS; i++)
-        x[i / 4][i % 4] = load4(a.streams + (row * 4 + i % 4) * width + min(columns[i / 4], width - 4));
+        x[i / 4][i % 4] =
+            load4(a.streams + (row * 4 + i % 4) * width + min(columns[i / 4], width - 4));
     float4 w = stream_weights(a, row, scale, base);
 #pragma unroll
     for (int i = 0; i < SWEEPS; i++)
         if (columns[i] < width)
             store4(a.out, row, columns[i],
-                   (w.x * x[i][0] + w.y * x[i][1] + w.z * x[i][2] + w.w * x[i][3]) * norm_weights[i]);
+                   (w.x * x[i][0] + w.y * x[i][1] + w.z * x[i][2] + w.w * x[i][3]) *
+                       norm_weights[i]);
 }
 
 kernel_launch hc_update_kernel(const hc_update_args *a, int max_rows)
 {
     dim3 grid(DIV_UP(a->width, a->chunk_columns), DIV_UP(max_rows, a->block_rows));
-    return launch_of(a->block_rows > 8 ? hc_update<2> : hc_update<1>, grid, 32 * UPDATE_WARPS);
+    return launch_of(hc_update, grid, 32 * UPDATE_WARPS);
 }
 
 kernel_launch hc_mix_kernel(const hc_mix_args *a, int max_rows)

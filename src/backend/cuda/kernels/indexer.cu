@@ -122,7 +122,8 @@ static __global__ void __launch_bounds__(SCORE_THREADS, 1) index_score(KERNEL_AR
     Turn turn(a.header);
     int first_row = a.first_row + blockIdx.y * a.shared_rows;
     int n_rows = min(min(*a.header.count, a.first_row + a.n_rows) - first_row, a.shared_rows);
-    int n_keys = n_rows > 0 ? visible_rows(a.keys, a.header.rows[first_row + n_rows - 1].position) : 0;
+    int n_keys =
+        n_rows > 0 ? visible_rows(a.keys, a.header.rows[first_row + n_rows - 1].position) : 0;
     if (n_keys <= a.top_k)
         n_keys = 0;
     if (blockIdx.x * BLOCK_KEYS >= n_keys && (blockIdx.x | blockIdx.y))
@@ -194,7 +195,8 @@ DEVICE Threshold find_threshold(const Keys &keys, int k)
         if (needed > 0 && needed <= upper)
             found = {so_far.key | (uint32_t)bin << shift, needed == upper ? EVERY_ONE : needed};
         else if (needed > upper && needed <= upper + lower)
-            found = {so_far.key | (uint32_t)(bin - 1) << shift, needed == upper + lower ? EVERY_ONE : needed - upper};
+            found = {so_far.key | (uint32_t)(bin - 1) << shift,
+                     needed == upper + lower ? EVERY_ONE : needed - upper};
         __syncthreads();
         so_far = found;
         if (so_far.n_equal == EVERY_ONE)
@@ -229,8 +231,10 @@ DEVICE void select_best(const Keys &keys, int k, int32_t *out)
         });
 }
 
-/* The best k keys lie in the k groups with the best maximums, so long rows take two short rounds. */
-static __global__ void __launch_bounds__(SELECT_THREADS, 2) index_select(KERNEL_ARGS(indexer_args) a)
+/* The best k keys lie in the k groups with the best maximums, so long rows take two short rounds.
+ */
+static __global__ void __launch_bounds__(SELECT_THREADS, 2)
+    index_select(KERNEL_ARGS(indexer_args) a)
 {
     constexpr int MOST_GROUPS = 2048;
     __shared__ int groups[MOST_GROUPS];
@@ -249,7 +253,8 @@ static __global__ void __launch_bounds__(SELECT_THREADS, 2) index_select(KERNEL_
         select_best({keys.keys + a.most_keys, nullptr, DIV_UP(n, SCORE_GROUP)}, a.top_k, groups);
         __syncthreads();
         keys.groups = groups;
-        keys.n = (a.top_k - 1) * SCORE_GROUP + min(n - groups[a.top_k - 1] * SCORE_GROUP, SCORE_GROUP);
+        keys.n =
+            (a.top_k - 1) * SCORE_GROUP + min(n - groups[a.top_k - 1] * SCORE_GROUP, SCORE_GROUP);
     }
     select_best(keys, a.top_k, selection);
 }

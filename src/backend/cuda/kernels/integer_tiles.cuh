@@ -1,5 +1,5 @@
-/* The two-bit types times one or two rows, on the integer tensor cores. Decoding them to half floats
- * takes longer than an H200 takes to read them; as bytes they need about half the work.
+/* The two-bit types times one or two rows, on the integer tensor cores. Decoding them to half
+ * floats takes longer than an H200 takes to read them; as bytes they need about half the work.
  *
  * So few rows leave the tensor core's 8 columns free for something else. Column 2t + p is zero but
  * for block t of the slab, where it holds part p of the input as a 14-bit integer. Lane 4g + t then
@@ -29,7 +29,8 @@ struct IntegerTile<IQ2_XXS> {
     /* The even columns, then the odd ones. */
     static DEVICE uint2 in_order(const uint32_t pairs[4])
     {
-        uint32_t first = __byte_perm(pairs[0], pairs[1], 0x6240), second = __byte_perm(pairs[2], pairs[3], 0x6240);
+        uint32_t first = __byte_perm(pairs[0], pairs[1], 0x6240),
+                 second = __byte_perm(pairs[2], pairs[3], 0x6240);
         return {__byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632)};
     }
 
@@ -44,21 +45,26 @@ struct IntegerTile<IQ2_XXS> {
         }
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            table[8 * threadIdx.x + (threadIdx.x + i) % 8] = {selectors, selectors, selectors, selectors};
+            table[8 * threadIdx.x + (threadIdx.x + i) % 8] = {selectors, selectors, selectors,
+                                                              selectors};
     }
 
     static DEVICE void decode(const IQ2_XXS::Head &head, int row, int quarter, const uint4 *table,
                               uint32_t out[2])
     {
         uint32_t signs = IQ2_XXS::signs(head, row);
-        uint32_t selectors = at<uint32_t>(&at<uint8_t>(table, IQ2_XXS::table_offset(head, row, quarter, 4 * lane_id())));
-        selectors = and_or(quarter == 3 ? signs >> 1 : signs << (2 - quarter), 0x44444444, selectors);
+        uint32_t selectors = at<uint32_t>(
+            &at<uint8_t>(table, IQ2_XXS::table_offset(head, row, quarter, 4 * lane_id())));
+        selectors =
+            and_or(quarter == 3 ? signs >> 1 : signs << (2 - quarter), 0x44444444, selectors);
         /* 8, 25 and 43, then their negatives. The lane in the unused byte keeps them in a register,
          * which the compiler would otherwise fill anew for each use. */
         uint32_t positives = 0x2b1908 + (threadIdx.x << 24);
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            asm("prmt.b32 %0, %1, 0xd5e7f8, %2;" : "=r"(out[i]) : "r"(positives), "r"(selectors >> 16 * i));
+            asm("prmt.b32 %0, %1, 0xd5e7f8, %2;"
+                : "=r"(out[i])
+                : "r"(positives), "r"(selectors >> 16 * i));
     }
 
     static DEVICE float2 factors(const IQ2_XXS::Head &head, int row, int)
@@ -82,11 +88,13 @@ struct IntegerTile<Q2_K> {
 
     static DEVICE void fill_table(uint4 *) {}
 
-    static DEVICE void decode(const Q2_K::Head &head, int row, int quarter, const uint4 *, uint32_t out[2])
+    static DEVICE void decode(const Q2_K::Head &head, int row, int quarter, const uint4 *,
+                              uint32_t out[2])
     {
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            out[i] = word_of(head.codes, 2 * row + quarter / 2) >> (quarter % 2 * 4 + 2 * i) & 0x03030303;
+            out[i] = word_of(head.codes, 2 * row + quarter / 2) >> (quarter % 2 * 4 + 2 * i) &
+                     0x03030303;
     }
 
     static DEVICE float2 factors(const Q2_K::Head &head, int row, int group)
@@ -97,12 +105,14 @@ struct IntegerTile<Q2_K> {
 };
 
 /* Turns a tile of one input row, of which each lane has 8 values, into integers. They go to shared
- * memory as [slab][block][high or low part][32 columns]. Returns what one of their units is worth. */
+ * memory as [slab][block][high or low part][32 columns]. Returns what one of their units is worth.
+ */
 template <typename Type>
 DEVICE float stage_integers(const uint4 &halves, uint4 *staged)
 {
-    half2 sizes = __hmax2_nan(__hmax2_nan(__habs2(as_half2(halves.x)), __habs2(as_half2(halves.y))),
-                              __hmax2_nan(__habs2(as_half2(halves.z)), __habs2(as_half2(halves.w))));
+    half2 sizes =
+        __hmax2_nan(__hmax2_nan(__habs2(as_half2(halves.x)), __habs2(as_half2(halves.y))),
+                    __hmax2_nan(__habs2(as_half2(halves.z)), __habs2(as_half2(halves.w))));
     sizes = __hmax2_nan(sizes, __lowhigh2highlow(sizes));
     /* A power of two brings the largest value to between 32 and 64. */
     int exponent = max(__reduce_max_sync(ALL_LANES, as_bits(sizes)) >> 26, 5U);
@@ -114,7 +124,8 @@ DEVICE float stage_integers(const uint4 &halves, uint4 *staged)
         half2 x = as_half2(word_of(halves, i));
         half2 whole = __hfma2(x, factor, carrier);
         wholes[i] = as_bits(whole);
-        parts[i] = as_bits(__hfma2(__hfma2(x, factor, carrier - whole), __float2half2_rn(128), carrier));
+        parts[i] =
+            as_bits(__hfma2(__hfma2(x, factor, carrier - whole), __float2half2_rn(128), carrier));
     }
     uint2 high = IntegerTile<Type>::in_order(wholes), low = IntegerTile<Type>::in_order(parts);
     uint2 *to = &at<uint2>(staged, lane_id() / 16 * 32 + lane_id() % 4 * 8 + lane_id() / 4 % 4);
@@ -123,7 +134,8 @@ DEVICE float stage_integers(const uint4 &halves, uint4 *staged)
     return exponent == 31 ? NAN : __uint_as_float((exponent + 100) << 23);
 }
 
-/* sums[16 x 8] += a[16 x 32] b[32 x 8]; `upper` and `lower` are the lane's parts of rows g and g + 8. */
+/* sums[16 x 8] += a[16 x 32] b[32 x 8]; `upper` and `lower` are the lane's parts of rows g and g
+ * + 8. */
 DEVICE void mma_bytes(int sums[4], const uint32_t upper[2], const uint32_t lower[2], uint2 b)
 {
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "

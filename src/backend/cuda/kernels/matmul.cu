@@ -122,14 +122,14 @@ DEVICE void multiply(const product_args &a, const Pass &pass, const Unit &unit, 
 }
 
 /* Neighbouring threads write neighbouring places, whichever columns those hold. */
-DEVICE void write_out(const Pass &pass, const Unit &unit,
-                      const int *out_rows, const float *scales, const float *sums)
+DEVICE void write_out(const Pass &pass, const Unit &unit, const int *out_rows, const float *scales,
+                      const float *sums)
 {
     const device_rows out = unit.part.out;
     int n_pairs = unit.part.up_tiles ? HALF_ROWS / 2 : HALF_ROWS;
     int pair = threadIdx.x & (n_pairs - 1);
-    int offset = out.format == ROWS_MATRIX ? pair / 64 * 128 + pair % 4 * 32 + pair % 64 / 4 * 2
-                                           : 2 * pair;
+    int offset =
+        out.format == ROWS_MATRIX ? pair / 64 * 128 + pair % 4 * 32 + pair % 64 / 4 * 2 : 2 * pair;
     int column = unit.first + offset;
     if (column >= unit.end)
         return;
@@ -161,7 +161,8 @@ static __global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul(KERNEL_ARGS(
     Turn turn(a.header);
     turn.begin();
     int index = blockIdx.z * gridDim.x + blockIdx.x;
-    Pass pass = a.lists.batches ? Pass::of_expert(a, index, MOST_ROWS) : Pass::of_rows(a, index, MOST_ROWS);
+    Pass pass =
+        a.lists.batches ? Pass::of_expert(a, index, MOST_ROWS) : Pass::of_rows(a, index, MOST_ROWS);
     if (pass.n_rows <= 0)
         return;
     Unit unit(a, blockIdx.y, HALF_ROWS);

@@ -74,11 +74,14 @@ DEVICE void multiply(const product_args &a, const WarpShare &share, const Turn &
     }
 
     /* A warp's sums go where its ring was. */
-    auto sums_of = [&](int warp, int row) { return &at<float>(rings + warp * a.ring_bytes, row * SUM_STRIDE); };
+    auto sums_of = [&](int warp, int row) {
+        return &at<float>(rings + warp * a.ring_bytes, row * SUM_STRIDE);
+    };
 #pragma unroll
     for (int i = 0; i < 8 * OCTETS; i++) {
         int strip = i % 2, octet = i / 8, j = i / 2 % 4;
-        sums_of(share.warp, 8 * octet + 2 * (lane_id() % 4) + j % 2)[16 * strip + j / 2 * 8 + lane_id() / 4] =
+        sums_of(share.warp,
+                8 * octet + 2 * (lane_id() % 4) + j % 2)[16 * strip + j / 2 * 8 + lane_id() / 4] =
             sums[strip][octet][j];
     }
     __syncthreads();
@@ -104,11 +107,11 @@ bool matvec_mixes(tensor_type first, tensor_type second)
     return first == second || (first == TYPE_Q8_0 && second == TYPE_F16);
 }
 
-kernel_launch matvec_kernel(product_args *a, int max_rows, const gpu_traits *gpu)
+kernel_launch matvec_kernel(product_args *a, int max_rows, const gpu_traits *)
 {
     /* Enough warps to keep the memory of the largest cards busy; measured on an H200. */
-    int n_blocks = share_work(a, tune("DW", 2048));
-    a->n_stages = !gpu->has_overlap ? 2 : n_blocks <= gpu->n_multiprocessors + 8 ? tune("S1", 2) : tune("S2", 2);
+    int n_blocks = share_work(a, 2048);
+    a->n_stages = 2;
     return for_type(a->parts[0].type, [&](auto t) {
         using Type = decltype(t);
         a->ring_bytes = a->n_stages * WeightRing<Type>::STAGE_BYTES;

@@ -2,7 +2,8 @@
  * same layouts through mma elsewhere.
  *
  * A panel is 64 rows of one slab, as two halves of 64 columns. Within each 128-byte line the
- * 16-byte pieces are swizzled by the row, as wgmma wants and as keeps ldmatrix free of conflicts. */
+ * 16-byte pieces are swizzled by the row, as wgmma wants and as keeps ldmatrix free of conflicts.
+ */
 #pragma once
 
 #include "tiles.cuh"

@@ -16,7 +16,8 @@ struct Pass {
     static DEVICE Pass of_expert(const product_args &a, int index, int most_rows)
     {
         expert_batch batch = a.lists.batches[min(index, a.lists.most_batches - 1)];
-        return {index * most_rows, index < *a.lists.n_batches ? batch.n_choices : 0, batch.expert, true};
+        return {index * most_rows, index < *a.lists.n_batches ? batch.n_choices : 0, batch.expert,
+                true};
     }
 
     /* Rows past the end repeat the first, so that loads need no guard. */
@@ -32,7 +33,8 @@ struct Pass {
 
 DEVICE int input_row(const product_args &a, int out_row)
 {
-    return a.lists.batches && !a.choice_weights ? __umulhi(2 * out_row + 1, a.used_inverse) : out_row;
+    return a.lists.batches && !a.choice_weights ? __umulhi(2 * out_row + 1, a.used_inverse)
+                                                : out_row;
 }
 
 /* A run of one matrix's rows: 2 * `half_rows` of them, or `half_rows` of both gate and up. Units

@@ -79,7 +79,8 @@ DEVICE int make_batches(const route_args &a, int count)
     int n_batches = (count + a.batch_rows - 1) >> (__ffs(a.batch_rows) - 1);
     int first = block_prefix(n_batches);
     for (int i = 0; i < n_batches; i++)
-        a.lists.batches[first + i] = {(int)threadIdx.x, min(a.batch_rows, count - i * a.batch_rows)};
+        a.lists.batches[first + i] = {(int)threadIdx.x,
+                                      min(a.batch_rows, count - i * a.batch_rows)};
     if (threadIdx.x == THREADS - 1)
         *a.lists.n_batches = first + n_batches;
     return first * a.batch_rows;

@@ -2,8 +2,9 @@
  * get half-float fragments into registers, and weights are repacked at load to make that cheap.
  *
  * A strip is 16 rows; it is stored as tiles of 256 columns, each as large as in the file. Half a
- * tile is a slab. Lane 4g + t owns block t (32 columns) of the slab in rows g and g + 8, and decodes
- * it a quarter at a time. Each field is a plane with one entry for each lane, so loads coalesce.
+ * tile is a slab. Lane 4g + t owns block t (32 columns) of the slab in rows g and g + 8, and
+ * decodes it a quarter at a time. Each field is a plane with one entry for each lane, so loads
+ * coalesce.
  *
  * A type has:
  *   Head, load_head()    what a lane holds throughout a slab
@@ -124,7 +125,8 @@ struct F16 : TileType<8192> {
                                               : at<half>(rows[row], column);
                 if (type == TYPE_BF16)
                     value = __float2half(__uint_as_float(__half_as_ushort(value) << 16));
-                at<half>(tile + 4096 * slab + 1024 * (i / 8) + 512 * row + 16 * lane, i % 8) = value;
+                at<half>(tile + 4096 * slab + 1024 * (i / 8) + 512 * row + 16 * lane, i % 8) =
+                    value;
             }
     }
 };
@@ -149,7 +151,8 @@ struct Q8_0 : TileType<4352> {
     {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            uint32_t carried = __byte_perm(word_of(c, 2 * row + i / 2), 0x64, i % 2 ? 0x4342 : 0x4140);
+            uint32_t carried =
+                __byte_perm(word_of(c, 2 * row + i / 2), 0x64, i % 2 ? 0x4342 : 0x4140);
             out[i] = as_bits((as_half2(carried) - as_half2(0x64806480)) * half_of_row(scales, row));
         }
     }
@@ -188,17 +191,17 @@ struct IQ2_XXS : TileType<1056> {
 
     static DEVICE void fill_table(uint4 *table)
     {
-            int index = threadIdx.x;
-            uint2 bytes = at<uint2>(iq2_grid, index);
-            uint32_t pairs[4];
+        int index = threadIdx.x;
+        uint2 bytes = at<uint2>(iq2_grid, index);
+        uint32_t pairs[4];
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                uint32_t pair = __byte_perm(bytes.x, bytes.y, 0x100 + 0x202 * i);
-                pairs[i] = as_bits(fields_to_halves<6>(pair, 0) * __float2half2_rn(0.125F));
-            }
+        for (int i = 0; i < 4; i++) {
+            uint32_t pair = __byte_perm(bytes.x, bytes.y, 0x100 + 0x202 * i);
+            pairs[i] = as_bits(fields_to_halves<6>(pair, 0) * __float2half2_rn(0.125F));
+        }
 #pragma unroll
-            for (int copy = 0; copy < 8; copy++)
-                table[8 * index + (index + copy) % 8] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        for (int copy = 0; copy < 8; copy++)
+            table[8 * index + (index + copy) % 8] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
 
     static DEVICE uint32_t signs(const Head &head, int row)
@@ -215,7 +218,8 @@ struct IQ2_XXS : TileType<1056> {
     }
 
     /* In a table with 128 bytes for each index. One instruction picks the index and scales it. */
-    static DEVICE uint32_t table_offset(const Head &head, int row, int quarter, uint32_t copy_offset)
+    static DEVICE uint32_t table_offset(const Head &head, int row, int quarter,
+                                        uint32_t copy_offset)
     {
         return __dp4a(word_of(head.blocks, 2 * row), 128U << 8 * quarter, copy_offset);
     }
@@ -223,12 +227,15 @@ struct IQ2_XXS : TileType<1056> {
     static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *table,
                               uint32_t out[4])
     {
-        half2 scales = fields_to_halves<5>(odd_scale(head, 0) | odd_scale(head, 1) << 16, 0) * as_half2(head.scales);
-        uint4 magnitudes = at<uint4>(&at<uint8_t>(table, table_offset(head, row, quarter, threadIdx.x % 8 * 16)));
+        half2 scales = fields_to_halves<5>(odd_scale(head, 0) | odd_scale(head, 1) << 16, 0) *
+                       as_half2(head.scales);
+        uint4 magnitudes =
+            at<uint4>(&at<uint8_t>(table, table_offset(head, row, quarter, threadIdx.x % 8 * 16)));
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             uint32_t flips = signs(head, row) << (15 - 4 * i - quarter) & 0x80008000;
-            out[i] = as_bits(as_half2(word_of(magnitudes, i) ^ flips) * half_of_row(as_bits(scales), row));
+            out[i] = as_bits(as_half2(word_of(magnitudes, i) ^ flips) *
+                             half_of_row(as_bits(scales), row));
         }
     }
 
@@ -240,7 +247,8 @@ struct IQ2_XXS : TileType<1056> {
             uint32_t signs = stored & 0xf0000000;
             for (int quarter = 0; quarter < 4; quarter++)
                 for (int i = 0; i < 7; i++)
-                    signs |= (stored >> (7 * quarter + i) & 1) << (i % 2 * 16 + i / 2 * 4 + quarter);
+                    signs |= (stored >> (7 * quarter + i) & 1)
+                             << (i % 2 * 16 + i / 2 * 4 + quarter);
             at<uint2>(tile + 512 * slab, 2 * lane + row) = {read_bytes(block, 4), signs};
             if (slab == 0 && lane % 4 == 0)
                 at<uint16_t>(tile + 1024, lane / 2 + row) = read_bytes(rows[row], 2);
@@ -255,8 +263,8 @@ DEVICE uint32_t scale_and_shift(half2 codes, uint32_t factors, half2 fields)
     return as_bits(__hfma2(codes, __low2half2(both), -__high2half2(both)));
 }
 
-/* A word of codes holds two quarters, a pair at shift_of() in each half. A word of scales holds the four
- * scales of the lane's words in its low half, and their minimums in its high half. */
+/* A word of codes holds two quarters, a pair at shift_of() in each half. A word of scales holds the
+ * four scales of the lane's words in its low half, and their minimums in its high half. */
 struct Q2_K : TileType<1344> {
     struct Head {
         uint4 codes;
@@ -266,8 +274,7 @@ struct Q2_K : TileType<1344> {
 
     static DEVICE Head load_head(const uint8_t *tile, int slab, int lane)
     {
-        return {at<uint4>(tile + 512 * slab, lane),
-                at<uint32_t>(tile + 1024 + 128 * slab, lane),
+        return {at<uint4>(tile + 512 * slab, lane), at<uint32_t>(tile + 1024 + 128 * slab, lane),
                 at<uint2>(tile + 1280, lane / 4)};
     }
 
@@ -355,7 +362,8 @@ struct Q4_K : TileType<2304> {
             for (int quarter = 0; quarter < 4; quarter++) {
                 uint32_t codes = 0;
                 for (int i = 0; i < 8; i++) {
-                    uint32_t code = rows[row][16 + 32 * (j / 2) + 8 * quarter + i] >> 4 * (j % 2) & 15;
+                    uint32_t code =
+                        rows[row][16 + 32 * (j / 2) + 8 * quarter + i] >> 4 * (j % 2) & 15;
                     codes |= code << (16 * (i % 2) + 4 * (i / 2));
                 }
                 at<uint32_t>(tile + 1024 * slab + 512 * row, 4 * lane + quarter) = codes;

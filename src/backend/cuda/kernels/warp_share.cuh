@@ -37,13 +37,15 @@ struct WarpShare {
     /* A barrier for the warps of the same strips. */
     DEVICE void meet() const
     {
-        asm volatile("bar.sync %0, %1;" ::"r"(1 + (warp >> split_bits())), "r"(32 * a.n_splits) : "memory");
+        asm volatile("bar.sync %0, %1;" ::"r"(1 + (warp >> split_bits())), "r"(32 * a.n_splits)
+                     : "memory");
     }
 
     /* Adds up the splits, whose 32 sums are at sums_of(warp, row). Each of these warps gives
      * another `first_row` below n_splits, and lane i the index and the scale of row i. */
     template <typename SumsOf>
-    DEVICE void write_out(int first_row, int n_rows, int lane_out_row, float lane_scale, SumsOf sums_of) const
+    DEVICE void write_out(int first_row, int n_rows, int lane_out_row, float lane_scale,
+                          SumsOf sums_of) const
     {
         int column = unit.first + lane_id();
 #pragma unroll 1
@@ -56,7 +58,8 @@ struct WarpShare {
             int out_row = __shfl_sync(ALL_LANES, lane_out_row, row);
             float scale = __shfl_sync(ALL_LANES, lane_scale, row);
             if (column < unit.end)
-                store1(unit.part.out, out_row, column, scale * unit.finish(out_row, column, sum, second));
+                store1(unit.part.out, out_row, column,
+                       scale * unit.finish(out_row, column, sum, second));
         }
     }
 
@@ -71,7 +74,8 @@ static int share_work(product_args *a, int wanted_warps)
 {
     divide_work(a, STRIP_ROWS, 1);
     a->n_splits = 1;
-    while (2 * a->n_splits <= MIN_OF(a->n_tiles, PRODUCT_WARPS) && a->n_units * a->n_splits < wanted_warps)
+    while (2 * a->n_splits <= MIN_OF(a->n_tiles, PRODUCT_WARPS) &&
+           a->n_units * a->n_splits < wanted_warps)
         a->n_splits *= 2;
     divide_work(a, STRIP_ROWS, PRODUCT_WARPS / a->n_splits);
     return a->n_units * a->n_splits / PRODUCT_WARPS;
@@ -81,6 +85,8 @@ static int share_work(product_args *a, int wanted_warps)
 DEVICE uint4 load_here(const uint4 *address)
 {
     uint4 v;
-    asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
+    asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(address));
     return v;
 }

@@ -5,7 +5,7 @@
 
 #include "product.cuh"
 
-constexpr int MOST_STAGES = 6;
+constexpr int MOST_STAGES = 2; /* more gained nothing on an H200 */
 
 #if __CUDA_ARCH__ >= 900
 static __shared__ uint64_t barriers[PRODUCT_WARPS][MOST_STAGES];
@@ -16,7 +16,9 @@ class WeightRing
 {
   public:
     /* A stage is a whole tile of each strip, or of a wide type a part that is contiguous. */
-    static constexpr int STAGE_QUARTERS = Type::TILE_BYTES > 8000 ? 2 : Type::TILE_BYTES > 4000 ? 4 : 8;
+    static constexpr int STAGE_QUARTERS = Type::TILE_BYTES > 8000   ? 2
+                                          : Type::TILE_BYTES > 4000 ? 4
+                                                                    : 8;
     static constexpr int PART_BYTES = Type::TILE_BYTES * STAGE_QUARTERS / 8;
     static constexpr int STAGE_BYTES = 2 * PART_BYTES;
 
@@ -71,7 +73,8 @@ class WeightRing
     DEVICE void prepare() const
     {
         if (lane_id() < MOST_STAGES)
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier(lane_id())) : "memory");
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier(lane_id()))
+                         : "memory");
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         __syncwarp();
     }
@@ -79,7 +82,8 @@ class WeightRing
     DEVICE void copy(uint32_t to, const uint8_t *from[2], int index) const
     {
         uint32_t elected;
-        asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+        asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+                     : "=r"(elected));
         if (!elected)
             return;
         /* Weights pass through once; code, activations and cache rows should stay in L2. */
@@ -98,7 +102,7 @@ class WeightRing
 
     DEVICE void commit() const {}
 #else
-    /* With two stages or more. */
+    /* With two stages. */
     DEVICE void wait() const
     {
         copies_wait<1>();
@@ -172,7 +176,9 @@ DEVICE void for_fragments(WeightRing<Type> &ring, Source &source, const uint4 *t
             const uint8_t *tile = ring.tile(i, step);
             if (quarter == 0)
                 heads[i] = Type::load_head(tile, slab, lane_id());
-            use(i, step, decode_quarter<Type>(heads[i], Type::load_codes(tile, slab, lane_id(), quarter), quarter, table));
+            use(i, step,
+                decode_quarter<Type>(heads[i], Type::load_codes(tile, slab, lane_id(), quarter),
+                                     quarter, table));
         }
         if ((step + 1) % STAGE_QUARTERS == 0)
             ring.advance(source);
