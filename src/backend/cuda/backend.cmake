@@ -3,13 +3,22 @@ if(NOT RORQUAL_CUDA OR APPLE)
   return()
 endif()
 
-find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATH_SUFFIXES bin PATHS /usr/local/cuda /opt/cuda)
-if(NOT CMAKE_CUDA_COMPILER)
+find_program(RORQUAL_NVCC NAMES ${CMAKE_CUDA_COMPILER} nvcc HINTS ENV CUDA_HOME
+  PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES bin NO_CACHE)
+if(RORQUAL_NVCC)
+  execute_process(COMMAND ${RORQUAL_NVCC} --version OUTPUT_VARIABLE nvcc_version)
+  string(REGEX REPLACE ".*release ([0-9]+\\.[0-9]+).*" "\\1" nvcc_version "${nvcc_version}")
+endif()
+if(NOT RORQUAL_NVCC OR nvcc_version VERSION_LESS 12.6)
   if(NOT RORQUAL_CUDA STREQUAL AUTO)
-    message(FATAL_ERROR "nvcc was not found: install the CUDA toolkit, 12.6 or later")
+    message(FATAL_ERROR "CUDA needs nvcc 12.6 or later: install the toolkit and put it on PATH")
+  elseif(RORQUAL_NVCC)
+    message(WARNING "Building without CUDA: ${RORQUAL_NVCC} is ${nvcc_version}, and 12.6 or later "
+      "is needed. Install a newer toolkit and run make again.")
   endif()
   return()
 endif()
+set(CMAKE_CUDA_COMPILER ${RORQUAL_NVCC} CACHE FILEPATH "The CUDA compiler")
 
 # The kernels are compiled for this machine's cards. Without a card they are compiled for Hopper,
 # and as portable code that the driver finishes for any other.
@@ -26,12 +35,6 @@ if(NOT CMAKE_CUDA_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES "${cards}" CACHE STRING "GPUs to compile the kernels for" FORCE)
 endif()
 
-execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_version)
-string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" nvcc_version "${nvcc_version}")
-if(CMAKE_MATCH_1 VERSION_LESS 12.6)
-  message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} is CUDA ${CMAKE_MATCH_1}, and 12.6 or later is "
-    "needed: install a newer toolkit, or build for the CPU with -DRORQUAL_CUDA=OFF")
-endif()
 enable_language(CUDA)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c
@@ -39,7 +42,8 @@ file(GLOB cuda_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c
 target_sources(rorqual_core PRIVATE ${cuda_sources})
 target_compile_definitions(rorqual_core PUBLIC RORQUAL_HAVE_CUDA)
 target_include_directories(rorqual_core SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-set_target_properties(rorqual_core PROPERTIES CUDA_STANDARD 17)
+set_target_properties(rorqual_core PROPERTIES CUDA_STANDARD 17
+  CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 if(RORQUAL_WERROR)
   target_compile_options(rorqual_core PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
 endif()
