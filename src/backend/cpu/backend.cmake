@@ -21,7 +21,7 @@ add_cpu_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   add_cpu_kernels(avx2 ${avx2})
-  add_cpu_kernels(avx512_vnni ${avx2} -mavx512vnni -mavx512vl -mavx512bw -mavx512dq
+  add_cpu_kernels(avx512_vnni ${avx2} -mavx512vnni -mavx512vl -mavx512bw -mavx512dq -mavx512vbmi
     -mprefer-vector-width=256)
   check_c_compiler_flag(-mavxvnni RORQUAL_HAVE_AVX_VNNI)
   if(RORQUAL_HAVE_AVX_VNNI)

@@ -29,7 +29,8 @@ static int list_extensions(const cpu_kernels **sets)
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c())
         return n;
     if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vbmi"))
         sets[n++] = &avx512_vnni_kernels;
 #ifdef RORQUAL_HAVE_AVX_VNNI
     if (has_avx_vnni())

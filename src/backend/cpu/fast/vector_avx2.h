@@ -1,5 +1,5 @@
-/* vector.h for x86-64 with AVX2, FMA and F16C. VNNI, in either encoding, replaces the dot product
- * and leaves the rest as it is. */
+/* vector.h for x86-64 with AVX2, FMA and F16C. VNNI, in either encoding, replaces the dot product,
+ * and VBMI the lookups in the IQ2_XXS grid. */
 #ifndef RORQUAL_BACKEND_CPU_FAST_VECTOR_AVX2_H
 #define RORQUAL_BACKEND_CPU_FAST_VECTOR_AVX2_H
 
@@ -105,6 +105,27 @@ INLINE vbits v_dot(vbits sum, vbits a, vbits b)
 #endif
 }
 
+#ifdef __AVX512VBMI__
+/* A byte permute of two whole registers looks up half the grid. */
+INLINE void v_grid_planes(const packed_grid *grid, const uint8_t *runs, vbits indexes,
+                          vbits planes[2])
+{
+    (void)runs;
+    __m512i wide = _mm512_castsi256_si512((__m256i)indexes);
+    __mmask32 in_upper_half = _mm256_movepi8_mask((__m256i)indexes);
+    UNROLLED
+    for (int plane = 0; plane < 2; plane++) {
+        __m256i halves[2];
+        UNROLLED
+        for (int half = 0; half < 2; half++) {
+            const uint8_t *table = grid->planes[plane] + 128 * half;
+            halves[half] = _mm512_castsi512_si256(_mm512_permutex2var_epi8(
+                _mm512_loadu_si512(table), wide, _mm512_loadu_si512(table + 64)));
+        }
+        planes[plane] = (vbits)_mm256_mask_blend_epi8(in_upper_half, halves[0], halves[1]);
+    }
+}
+#else
 /* Scalar lookups leave the vector units free, and beat both gathers and chains of shuffles. */
 INLINE void v_grid_planes(const packed_grid *grid, const uint8_t *runs, vbits indexes,
                           vbits planes[2])
@@ -121,6 +142,7 @@ INLINE void v_grid_planes(const packed_grid *grid, const uint8_t *runs, vbits in
                    (vbits)_mm256_setr_epi64x(both[2], both[3], both[6], both[7]), &planes[0],
                    &planes[1]);
 }
+#endif
 // NOLINTEND(portability-simd-intrinsics)
 
 #endif
