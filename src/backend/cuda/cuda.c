@@ -96,6 +96,7 @@ static bool start_device(gpu *g, error *err)
                          "later; use --backend cpu",
                          card.name, card.major, card.minor);
     g->traits.n_multiprocessors = card.multiProcessorCount;
+    g->traits.shared_bytes = (int)card.sharedMemPerMultiprocessor;
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     if (!cuda_ok(cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking), "starting", err) ||

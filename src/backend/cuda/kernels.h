@@ -35,6 +35,7 @@ enum {
 
 typedef struct {
     int n_multiprocessors;
+    int shared_bytes; /* of each */
     bool has_overlap; /* programmatic dependent launch: compiled for sm_90 or later */
     bool has_wgmma;   /* compiled for sm_90a */
 } gpu_traits;

@@ -4,8 +4,9 @@
 #include "warp_share.cuh"
 
 constexpr int ROWS = VECTOR_BATCH_ROWS;
-constexpr int BLOCKS_TOGETHER = 3; /* on a multiprocessor */
-constexpr int MOST_PASSES = 32;    /* of a block: each lane holds one */
+constexpr int FIXED_SHARED_BYTES = 14 << 10; /* inputs, sums, barriers and the driver's own */
+constexpr int MOST_BLOCKS_TOGETHER = 3;      /* on a multiprocessor */
+constexpr int MOST_PASSES = 32;              /* of a block: each lane holds one */
 static_assert(ROWS == 2 && DECODE_ROWS * MAX_EXPERTS_USED <= 256, "a pass is packed in a word");
 
 /* All of a block's passes come with one round of loads. Any later load would queue behind the
@@ -170,7 +171,7 @@ template <typename Type>
 using Product = std::conditional_t<HAS_INTEGER_FORM<Type>, IntegerProduct<Type>, HalfProduct<Type>>;
 
 template <typename Type>
-static __global__ void __launch_bounds__(PRODUCT_THREADS, BLOCKS_TOGETHER)
+static __global__ void __launch_bounds__(PRODUCT_THREADS, MOST_BLOCKS_TOGETHER)
     expert_matvec(KERNEL_ARGS(product_args) a)
 {
     extern __shared__ uint4 shared[];
@@ -219,15 +220,18 @@ kernel_launch expert_matvec_kernel(product_args *a, int max_rows, const gpu_trai
 {
     /* Enough warps to keep the largest cards busy with one row; measured on an H200. */
     int n_blocks = share_work(a, 3072 / a->lists.n_used);
-    int n_at_once = MAX_OF(BLOCKS_TOGETHER * gpu->n_multiprocessors / n_blocks,
-                           DIV_UP(a->lists.most_batches, MOST_PASSES));
-    dim3 grid(n_blocks, MIN_OF(n_at_once, a->lists.most_batches));
     /* With one row, it gains more to leave room for the next kernel to start early. */
     a->n_stages = gpu->has_overlap && max_rows == 1 ? 1 : 2;
     return for_type(a->parts[0].type, [&](auto t) {
         using Type = decltype(t);
         a->ring_bytes = a->n_stages * WeightRing<Type>::STAGE_BYTES;
-        return launch_of(expert_matvec<Type>, grid, PRODUCT_THREADS,
-                         Product<Type>::TABLE_BYTES + PRODUCT_WARPS * a->ring_bytes);
+        int shared_bytes = Product<Type>::TABLE_BYTES + PRODUCT_WARPS * a->ring_bytes;
+        /* No more blocks than run at once, so that they all end together. */
+        int together = gpu->shared_bytes / (shared_bytes + FIXED_SHARED_BYTES);
+        together = MAX_OF(MIN_OF(together, MOST_BLOCKS_TOGETHER), 1);
+        int n_at_once = MAX_OF(together * gpu->n_multiprocessors / n_blocks,
+                               DIV_UP(a->lists.most_batches, MOST_PASSES));
+        dim3 grid(n_blocks, MIN_OF(n_at_once, a->lists.most_batches));
+        return launch_of(expert_matvec<Type>, grid, PRODUCT_THREADS, shared_bytes);
     });
 }
