@@ -102,12 +102,13 @@ INLINE void quantise_slice(tensor_type type, const float *values, slice *s)
     s->extra[1] = -scale * v_to_floats(sums[1]);
 }
 
-/* Adds the products of vector j. A paired run stays in 16 bits until add_scaled(). */
+/* Adds the products of vector j. A paired run stays in 16 bits until add_scaled(). The sum
+ * is unsigned because the codes of a run that is not finite may make it wrap. */
 INLINE vbits dot_step(tensor_type type, vbits sum, vbits w, vbits x, int j)
 {
 #if PAIRED_DOT
     if (paired_run(type) > 1)
-        return (vbits)(j == 0 ? v_pairs(w, x) : (vshort)sum + v_pairs(w, x));
+        return j == 0 ? (vbits)v_pairs(w, x) : (vbits)((vushort)sum + (vushort)v_pairs(w, x));
 #endif
     (void)type;
     (void)j;

@@ -56,6 +56,7 @@ typedef VECTOR_OF(float) vfloat;
 typedef VECTOR_OF(int32_t) vint;
 typedef VECTOR_OF(uint32_t) vbits;
 typedef VECTOR_OF(int16_t) vshort;
+typedef VECTOR_OF(uint16_t) vushort;
 typedef VECTOR_OF(uint8_t) vbyte;
 
 INLINE vfloat v_load(const void *p)
