@@ -65,6 +65,7 @@ static void cuda_close(backend *b)
 {
     gpu *g = (gpu *)b;
     unload(&g->loaded);
+    cudaFreeHost(g->window.pinned);
     if (g->stream)
         cudaStreamDestroy(g->stream);
     free(g);
@@ -183,12 +184,6 @@ static bool allocate(gpu *g, void *pointer, size_t size_bytes, const char *doing
            cuda_ok(cudaMemsetAsync(*(void **)pointer, 0, size_bytes, g->stream), doing, err);
 }
 
-static bool copy(gpu *g, void *to, const void *from, size_t size_bytes, error *err)
-{
-    return cuda_ok(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDefault, g->stream),
-                   "copying a sequence's state", err);
-}
-
 static bool allocate_state(gpu *g, error *err)
 {
     struct loaded *l = &g->loaded;
@@ -205,7 +200,7 @@ static bool allocate_state(gpu *g, error *err)
            allocate(g, &l->page_tables, table_bytes, doing, err) &&
            allocate(g, &l->step, step_bytes, doing, err) &&
            allocate(g, &l->ropes, sizeof l->plan->ropes, doing, err) &&
-           copy(g, l->ropes, l->plan->ropes, sizeof l->plan->ropes, err) &&
+           copy_to_device(g, l->ropes, l->plan->ropes, sizeof l->plan->ropes, err) &&
            cuda_ok(cudaMallocHost((void **)&l->host_step, step_bytes), doing, err);
 }
 
@@ -236,7 +231,7 @@ static bool cuda_map_page(backend *b, int slot, int index, int page, error *err)
         return false;
     uint8_t *address = page_address(l, page);
     size_t entry = (size_t)slot * (size_t)pages_per_slot(&l->limits) + (size_t)index;
-    return copy(g, l->page_tables + entry, &address, sizeof address, err);
+    return copy_to_device(g, l->page_tables + entry, &address, sizeof address, err);
 }
 
 static uint8_t *state_address(const struct loaded *l, region r)
@@ -250,15 +245,15 @@ static bool cuda_read(backend *b, region from, void *out, error *err)
     gpu *g = (gpu *)b;
     if (from.kind == REGION_VALUE)
         return scratch_read(g, from, out, err);
-    return copy(g, out, state_address(&g->loaded, from), from.size_bytes, err) &&
-           cuda_ok(cudaStreamSynchronize(g->stream), "copying a sequence's state", err);
+    size_t rest_bytes = from.kind == REGION_RINGS ? g->loaded.plan->ring_bytes - from.offset : 0;
+    return copy_from_device(g, out, state_address(&g->loaded, from), from.size_bytes, rest_bytes,
+                            err);
 }
 
-/* A copy from ordinary memory has taken its bytes by the time that it returns. */
 static bool cuda_write(backend *b, region to, const void *data, error *err)
 {
     gpu *g = (gpu *)b;
-    return copy(g, state_address(&g->loaded, to), data, to.size_bytes, err);
+    return copy_to_device(g, state_address(&g->loaded, to), data, to.size_bytes, err);
 }
 
 static bool send_step(gpu *g, const step *s, error *err)
@@ -286,7 +281,8 @@ static bool send_step(gpu *g, const step *s, error *err)
         if (o->kind == OP_INPUT &&
             !scratch_write(g, s->prefill, o->out[0], s->n_rows, s->inputs[o->input.index], err))
             return false;
-    return copy(g, l->step, l->host_step, l->rows_offset + (size_t)s->n_rows * sizeof *rows, err);
+    return copy_to_device(g, l->step, l->host_step,
+                          l->rows_offset + (size_t)s->n_rows * sizeof *rows, err);
 }
 
 static int bucket_of(int n)

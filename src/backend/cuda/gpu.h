@@ -63,10 +63,18 @@ typedef struct {
     int32_t outputs[];
 } device_step;
 
+/* A copy of some device memory. Every step starts with a copy to the device, which empties it. */
+typedef struct {
+    uint8_t *pinned;
+    uintptr_t start;
+    size_t size_bytes;
+} read_window;
+
 typedef struct {
     backend base;
     gpu_traits traits;
     cudaStream_t stream;
+    read_window window;
 
     /* The rest belongs to the loaded plan. */
     struct loaded {
@@ -97,6 +105,13 @@ static inline bool cuda_ok(cudaError_t status, const char *doing, error *err)
 /* ---- launch.c ---- */
 
 cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream, bool overlap);
+
+/* ---- transfer.c ---- */
+
+bool copy_to_device(gpu *g, void *to, const void *from, size_t size_bytes, error *err);
+/* Up to `readable_bytes` from the same start are likely to be read next. */
+bool copy_from_device(gpu *g, void *out, const uint8_t *from, size_t size_bytes,
+                      size_t readable_bytes, error *err);
 
 /* ---- shapes.c ---- */
 

@@ -202,13 +202,6 @@ device_rows scratch_value(const gpu *g, bool prefill, value v)
                          .format = layout->formats[v]};
 }
 
-static bool copy(gpu *g, void *to, const void *from, size_t size_bytes, error *err)
-{
-    return cuda_ok(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDefault, g->stream),
-                   "copying a value", err) &&
-           cuda_ok(cudaStreamSynchronize(g->stream), "copying a value", err);
-}
-
 /* Rows of halves are whole slabs, so the place of a value needs no row. */
 static size_t half_place(rows_format format, size_t index)
 {
@@ -220,13 +213,13 @@ bool scratch_write(gpu *g, bool prefill, value v, int n_rows, const void *data, 
     device_rows rows = scratch_value(g, prefill, v);
     size_t n = (size_t)n_rows * (size_t)rows.width;
     if (rows.format == ROWS_F32)
-        return copy(g, rows.data, data, n * sizeof(float), err);
+        return copy_to_device(g, rows.data, data, n * sizeof(float), err);
     uint16_t *halves = malloc(n * sizeof *halves);
     if (!halves)
         return error_no_memory(err);
     for (size_t i = 0; i < n; i++)
         halves[half_place(rows.format, i)] = float_to_half(((const float *)data)[i]);
-    bool ok = copy(g, rows.data, halves, n * sizeof *halves, err);
+    bool ok = copy_to_device(g, rows.data, halves, n * sizeof *halves, err);
     free(halves);
     return ok;
 }
@@ -235,13 +228,17 @@ bool scratch_read(gpu *g, region from, void *out, error *err)
 {
     device_rows rows = scratch_value(g, g->loaded.was_prefill, from.index);
     const uint8_t *bytes = rows.data;
+    const device_step *last = g->loaded.host_step;
+    int n_rows = g->loaded.plan->values[from.index].per_output ? last->n_outputs : last->n_rows;
+    size_t all_bytes = (size_t)n_rows * row_bytes(rows.width, ROWS_F32);
     if (rows.format == ROWS_F32)
-        return copy(g, out, bytes + from.offset, from.size_bytes, err);
+        return copy_from_device(g, out, bytes + from.offset, from.size_bytes,
+                                all_bytes - MIN_OF(from.offset, all_bytes), err);
     size_t n = from.size_bytes / sizeof(float);
     uint16_t *halves = calloc(n + 1, sizeof *halves);
     if (!halves)
         return error_no_memory(err);
-    bool ok = copy(g, halves, bytes + from.offset / 2, n * sizeof *halves, err);
+    bool ok = copy_from_device(g, halves, bytes + from.offset / 2, n * sizeof *halves, 0, err);
     for (size_t i = 0; ok && i < n; i++)
         ((float *)out)[i] = half_to_float(halves[half_place(rows.format, i)]);
     free(halves);
