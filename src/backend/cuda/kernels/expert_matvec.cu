@@ -5,8 +5,10 @@
 
 constexpr int ROWS = VECTOR_BATCH_ROWS;
 constexpr int FIXED_SHARED_BYTES = 14 << 10; /* inputs, sums, barriers and the driver's own */
-constexpr int MOST_BLOCKS_TOGETHER = 3;      /* on a multiprocessor */
-constexpr int MOST_PASSES = 32;              /* of a block: each lane holds one */
+/* On a multiprocessor. MXFP4 needs more registers than three blocks leave. */
+template <typename Type>
+constexpr int MOST_BLOCKS_TOGETHER = std::is_same_v<Type, MXFP4> ? 2 : 3;
+constexpr int MOST_PASSES = 32; /* of a block: each lane holds one */
 static_assert(ROWS == 2 && DECODE_ROWS * MAX_EXPERTS_USED <= 256, "a pass is packed in a word");
 
 /* All of a block's passes come with one round of loads. Any later load would queue behind the
@@ -171,7 +173,7 @@ template <typename Type>
 using Product = std::conditional_t<HAS_INTEGER_FORM<Type>, IntegerProduct<Type>, HalfProduct<Type>>;
 
 template <typename Type>
-static __global__ void __launch_bounds__(PRODUCT_THREADS, MOST_BLOCKS_TOGETHER)
+static __global__ void __launch_bounds__(PRODUCT_THREADS, MOST_BLOCKS_TOGETHER<Type>)
     expert_matvec(KERNEL_ARGS(product_args) a)
 {
     extern __shared__ uint4 shared[];
@@ -228,7 +230,7 @@ kernel_launch expert_matvec_kernel(product_args *a, int max_rows, const gpu_trai
         int shared_bytes = Product<Type>::TABLE_BYTES + PRODUCT_WARPS * a->ring_bytes;
         /* No more blocks than run at once, so that they all end together. */
         int together = gpu->shared_bytes / (shared_bytes + FIXED_SHARED_BYTES);
-        together = MAX_OF(MIN_OF(together, MOST_BLOCKS_TOGETHER), 1);
+        together = MAX_OF(MIN_OF(together, MOST_BLOCKS_TOGETHER<Type>), 1);
         int n_at_once = MAX_OF(together * gpu->n_multiprocessors / n_blocks,
                                DIV_UP(a->lists.most_batches, MOST_PASSES));
         dim3 grid(n_blocks, MIN_OF(n_at_once, a->lists.most_batches));

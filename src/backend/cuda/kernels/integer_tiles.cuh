@@ -1,4 +1,4 @@
-/* The two-bit types times one or two rows, on the integer tensor cores. Decoding them to half
+/* IQ2_XXS, Q2_K and MXFP4 times one or two rows, on the integer tensor cores. Decoding them to half
  * floats takes longer than an H200 takes to read them; as bytes they need about half the work.
  *
  * So few rows leave the tensor core's 8 columns free for something else. Column 2t + p is zero but
@@ -11,7 +11,8 @@
 #include <type_traits>
 
 template <typename Type>
-constexpr bool HAS_INTEGER_FORM = std::is_same_v<Type, IQ2_XXS> || std::is_same_v<Type, Q2_K>;
+constexpr bool HAS_INTEGER_FORM =
+    std::is_same_v<Type, IQ2_XXS> || std::is_same_v<Type, Q2_K> || std::is_same_v<Type, MXFP4>;
 
 /* decode() gives a quarter as two words of bytes, and in_order() puts the low bytes of four
  * pairs of inputs in the same order. factors() gives
@@ -101,6 +102,46 @@ struct IntegerTile<Q2_K> {
     {
         return __half22float2(__hmul2_rn(as_half2(row ? head.factors.y : head.factors.x),
                                          fields_to_halves<4>(head.scales, 4 * (2 * row + group))));
+    }
+};
+
+/* Twice a value is an integer up to 12 in size, which is stored plus 16. */
+template <>
+struct IntegerTile<MXFP4> {
+    static constexpr int GROUP_QUARTERS = 4;
+    static constexpr bool HAS_MINIMUM = true;
+    static constexpr int TABLE_BYTES = 0;
+
+    static DEVICE uint2 in_order(const uint32_t pairs[4])
+    {
+        return {__byte_perm(pairs[0], pairs[1], 0x6420), __byte_perm(pairs[2], pairs[3], 0x6420)};
+    }
+
+    static DEVICE void fill_table(uint4 *) {}
+
+    /* A selector with its top bit set gives the sign of a byte, here zero. */
+    static DEVICE uint32_t positive_parts(uint32_t codes)
+    {
+        /* threadIdx.z is zero, but a constant would be loaded anew for each use. */
+        uint32_t out, low_sizes = 0x03020100 + threadIdx.z;
+        asm("prmt.b32 %0, %1, 0x0c080604, %2;" : "=r"(out) : "r"(low_sizes), "r"(codes));
+        return out;
+    }
+
+    static DEVICE void decode(const MXFP4::Head &head, int row, int quarter, const uint4 *,
+                              uint32_t out[2])
+    {
+        uint32_t codes = word_of(head.rows[row], quarter);
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            out[i] = 0x10101010 + positive_parts(codes >> 16 * i) -
+                     positive_parts((codes ^ 0x88888888) >> 16 * i);
+    }
+
+    static DEVICE float2 factors(const MXFP4::Head &head, int row, int)
+    {
+        float scale = __uint_as_float((head.exponents >> 8 * row & 255) << 23);
+        return {0.5F * scale, 8 * scale};
     }
 };
 
