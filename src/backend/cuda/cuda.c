@@ -122,7 +122,9 @@ static bool cuda_open(const backend_options *options, backend **out, error *err)
     cudaDriverGetVersion(&driver);
     cudaError_t status = cudaGetDeviceCount(&n_devices);
     if (driver == 0 || status == cudaErrorNoDevice || status == cudaErrorStubLibrary)
-        return error_set(err, ERR_UNSUPPORTED, "no NVIDIA GPU with a driver was found");
+        return error_set(
+            err, ERR_UNSUPPORTED,
+            "no NVIDIA GPU with a driver was found; check nvidia-smi, or use --backend cpu");
     if (status == cudaErrorInsufficientDriver)
         return error_set(err, ERR_DEVICE,
                          "the NVIDIA driver supports CUDA %d.%d and this build needs %d; update "

@@ -45,6 +45,8 @@ static const char *problem(const plan *p, const op *o)
     case OP_FFN:
         return product_problem(o);
     case OP_EXPERTS:
+        if (op_is_per_output(p, o)) /* the vector kernel takes DECODE_ROWS at most */
+            return "experts that work on all of a step's rows";
         return p->values[o->in[1]].width > MAX_EXPERTS_USED ? "up to 16 experts a token"
                                                             : product_problem(o);
     case OP_ROUTE:

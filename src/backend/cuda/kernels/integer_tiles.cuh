@@ -1,5 +1,5 @@
 /* IQ2_XXS, Q2_K and MXFP4 times one or two rows, on the integer tensor cores. Decoding them to half
- * floats takes longer than an H200 takes to read them; as bytes they need about half the work.
+ * floats takes longer than an H200 takes to read them; as bytes they need fewer instructions.
  *
  * So few rows leave the tensor core's 8 columns free for something else. Column 2t + p is zero but
  * for block t of the slab, where it holds part p of the input as a 14-bit integer. Lane 4g + t then
