@@ -87,7 +87,7 @@ int main(int argc, char **argv)
                 named ? c->name : "", named ? " " : "");
         return EXIT_USAGE;
     }
-    if (!named && find_command(o.bare_prompt)) {
+    if (!named && find_command(o.argument)) {
         fprintf(stderr, "rorqual: the command comes first: rorqual %s -m MODEL\n", o.prompt);
         return EXIT_USAGE;
     }

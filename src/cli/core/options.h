@@ -2,6 +2,7 @@
 #ifndef RORQUAL_CLI_CORE_OPTIONS_H
 #define RORQUAL_CLI_CORE_OPTIONS_H
 
+#include "base/buffer.h"
 #include "base/error.h"
 
 #include <stdint.h>
@@ -18,6 +19,11 @@ typedef enum {
     COMMAND_LOGITS = 1 << 6,
     COMMAND_TOKENIZE = 1 << 7,
     COMMAND_RENDER = 1 << 8,
+    COMMAND_PULL = 1 << 9,
+    COMMAND_CONVERT = 1 << 10,
+    COMMAND_IMATRIX = 1 << 11,
+    COMMAND_QUANTIZE = 1 << 12,
+    COMMAND_PERPLEXITY = 1 << 13,
 } command_id;
 
 enum { MAX_LIST_ITEMS = 16 };
@@ -30,13 +36,14 @@ typedef struct {
 /* Strings point into argv. What was not given is 0 or NULL, unless the table has a default. */
 typedef struct {
     bool help, version;
+    const char *generate;
+    const char *argument; /* what came without an option: a prompt, a name or a folder */
     const char *model, *revision, *backend, *draft;
     int context_tokens, n_threads;
     uint64_t memory_bytes;
     const char *kv_disk_dir;
     int kv_disk_space_mb;
 
-    const char *bare_prompt; /* the prompt, if it came without -p */
     const char *prompt, *prompt_file, *system, *effort;
     double temperature, top_p, min_p;
     int top_k, max_tokens;
@@ -55,10 +62,18 @@ typedef struct {
     const char *tokens_file, *out;
     int last, decode, chunk;
     bool exact, jsonl, plain, ids;
+
+    int connections;
+
+    const char *recipe, *imatrix, *name, *text_file;
+    int window_tokens, max_windows;
+    bool draft_stages;
 } options;
 
 /* Reads the arguments that follow the command's name. An error is wrong usage: exit status 2. */
 bool options_parse(command_id command, int n_arguments, char **arguments, options *out, error *err);
+
+bool options_take_model(command_id command);
 
 void options_print_help(command_id command, FILE *out);
 
