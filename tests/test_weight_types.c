@@ -8,9 +8,6 @@
 #include <math.h>
 #include <unistd.h>
 
-static const tensor_type types[] = {TYPE_F32,  TYPE_F16,  TYPE_BF16,    TYPE_Q8_0,
-                                    TYPE_Q2_K, TYPE_Q4_K, TYPE_IQ2_XXS, TYPE_MXFP4};
-
 /* An IEEE float with a sign above these fields. */
 static double ieee(uint32_t bits, int exponent_bits, int mantissa_bits)
 {
@@ -26,13 +23,13 @@ static double half_at(const uint8_t *b)
     return ieee(b[0] | b[1] << 8, 5, 10);
 }
 
-static double q4_k_value(const uint8_t *b, int i)
+static double q4_k_value(const uint8_t *b, const uint8_t *codes, int fifth_bit, int i)
 {
     const uint8_t *s = b + 4;
     int j = i / 32;
     int scale = j < 4 ? s[j] % 64 : s[j + 4] % 16 + s[j - 4] / 64 * 16;
     int minimum = j < 4 ? s[j + 4] % 64 : s[j + 4] / 16 + s[j] / 64 * 16;
-    int code = j % 2 ? b[16 + 32 * (i / 64) + i % 32] / 16 : b[16 + 32 * (i / 64) + i % 32] % 16;
+    int code = 16 * fifth_bit + (codes[32 * (i / 64) + i % 32] >> 4 * (j % 2) & 15);
     return half_at(b) * scale * code - half_at(b + 2) * minimum;
 }
 
@@ -46,6 +43,52 @@ static double iq2_xxs_value(const uint8_t *b, int i)
             negative ^= run[4 + (7 * entry + k) / 8] >> (7 * entry + k) % 8 & 1;
     int scale = run[7] / 16;
     return half_at(b) * (scale + 0.5) / 4 * iq2_xxs_grid[run[entry]][i % 8] * (negative ? -1 : 1);
+}
+
+/* Field `index` of `width` bits, in bytes that are read as one little-endian number. */
+static int field(const uint8_t *bytes, int index, int width)
+{
+    int value = 0;
+    for (int k = 0, bit = index * width; k < width; k++, bit++)
+        value |= (bytes[bit / 8] >> bit % 8 & 1) << k;
+    return value;
+}
+
+static int seven_signs(int bits, int i)
+{
+    return (i % 8 == 7 ? __builtin_parity(bits) : bits >> i % 8 & 1) ? -1 : 1;
+}
+
+static double q3_k_value(const uint8_t *b, int i)
+{
+    int j = i / 16;
+    int scale = field(b + 96 + j % 8, j / 8, 4) + 16 * field(b + 104 + j % 4, j / 4, 2);
+    int low = field(b + 32 + 32 * (i / 128) + i % 32, i / 32 % 4, 2);
+    return half_at(b + 108) * (scale - 32) * (low - 4 * !field(b + i % 32, i / 32, 1));
+}
+
+static double q6_k_value(const uint8_t *b, int i)
+{
+    int code = field(b + 64 * (i / 128) + i % 64, i / 64 % 2, 4) +
+               16 * field(b + 128 + 32 * (i / 128) + i % 32, i / 32 % 4, 2);
+    return half_at(b + 208) * (int8_t)b[192 + i / 16] * (code - 32);
+}
+
+static double grid_value(tensor_type type, const uint8_t *b, int i)
+{
+    int bits = field(b + 2, i / 8 % 32, 16);
+    const uint8_t *word = b + 66 + 4 * (i / 32);
+    if (type == TYPE_IQ2_XS)
+        return (field(b + 66, i / 16, 4) + 0.5) / 4 * iq2_xs_grid[bits % 512][i % 8] *
+               seven_signs(bits / 512, i);
+    if (type == TYPE_IQ2_S)
+        return (field(b + 74, i / 16, 4) + 0.5) / 4 * (1 - 2 * field(b + 34, i, 1)) *
+               iq2_s_grid[b[2 + i / 8] + 256 * field(b + 66, i / 8, 2)][i % 8];
+    if (type == TYPE_IQ3_XXS)
+        return (field(word, 7, 4) + 0.5) / 2 * iq3_xxs_grid[b[2 + i / 4]][i % 4] *
+               seven_signs(field(word, i / 8 % 4, 7), i);
+    return (2 * field(b + 106, i / 32, 4) + 1) * (1 - 2 * field(b + 74, i, 1)) *
+           iq3_s_grid[b[2 + i / 4] + 256 * field(b + 66, i / 4, 1)][i % 4];
 }
 
 static double defined_value(tensor_type type, const uint8_t *b, int i)
@@ -64,7 +107,21 @@ static double defined_value(tensor_type type, const uint8_t *b, int i)
                    (b[16 + 32 * (i / 128) + i % 32] >> 2 * (i / 32 % 4) & 3) -
                half_at(b + 82) * (b[i / 16] >> 4);
     case TYPE_Q4_K:
-        return q4_k_value(b, i);
+        return q4_k_value(b, b + 16, 0, i);
+    case TYPE_Q5_K:
+        return q4_k_value(b, b + 48, field(b + 16 + i % 32, i / 32, 1), i);
+    case TYPE_Q3_K:
+        return q3_k_value(b, i);
+    case TYPE_Q6_K:
+        return q6_k_value(b, i);
+    case TYPE_IQ4_XS:
+        return half_at(b) * (field(b + 4, i / 32, 4) + 16 * field(b + 2, i / 32, 2) - 32) *
+               iq4_levels[field(b + 8 + 16 * (i / 32) + i % 16, i / 16 % 2, 4)];
+    case TYPE_IQ2_XS:
+    case TYPE_IQ2_S:
+    case TYPE_IQ3_XXS:
+    case TYPE_IQ3_S:
+        return half_at(b) * grid_value(type, b, i);
     case TYPE_IQ2_XXS:
         return iq2_xxs_value(b, i);
     default:
@@ -80,9 +137,11 @@ static void every_type_decodes_as_defined_with_the_wanted_spread(void **state)
     static uint8_t bytes[4 * N];
     static float values[N];
     random_source random = {1};
-    for (size_t k = 0; k < 2 * COUNT_OF(types); k++) {
-        tensor_type type = types[k / 2];
+    for (size_t k = 0; k < 2 * (size_t)UINT8_MAX; k++) {
+        tensor_type type = (tensor_type)(k / 2);
         const type_info *info = type_lookup(type);
+        if (!info || type == TYPE_I32)
+            continue;
         float std = k % 2 ? 0.002F : 3;
         random_tensor_fill(&random, type, (random_spread){0, std}, bytes, N);
         type_decode(type, bytes, values, N);
@@ -100,13 +159,22 @@ static void every_type_decodes_as_defined_with_the_wanted_spread(void **state)
     }
 }
 
-static void the_grid_is_whole(void **state)
+static int sum_of(const void *grid, size_t size_bytes)
+{
+    int sum = 0;
+    for (size_t i = 0; i < size_bytes; i++)
+        sum += ((const uint8_t *)grid)[i];
+    return sum;
+}
+
+static void the_grids_are_whole(void **state)
 {
     (void)state;
-    int sum = 0;
-    for (int i = 0; i < 256 * 8; i++)
-        sum += iq2_xxs_grid[i / 8][i % 8];
-    assert_int_equal(sum, 38611);
+    assert_int_equal(sum_of(iq2_xxs_grid, sizeof iq2_xxs_grid), 38611);
+    assert_int_equal(sum_of(iq2_xs_grid, sizeof iq2_xs_grid), 81582);
+    assert_int_equal(sum_of(iq2_s_grid, sizeof iq2_s_grid), 167589);
+    assert_int_equal(sum_of(iq3_xxs_grid, sizeof iq3_xxs_grid), 25592);
+    assert_int_equal(sum_of(iq3_s_grid, sizeof iq3_s_grid), 12748);
 }
 
 static void halves_convert_exactly_and_round_to_even(void **state)
@@ -152,7 +220,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_decodes_as_defined_with_the_wanted_spread),
-        cmocka_unit_test(the_grid_is_whole),
+        cmocka_unit_test(the_grids_are_whole),
         cmocka_unit_test(halves_convert_exactly_and_round_to_even),
         cmocka_unit_test(unknown_types_are_not_found),
         cmocka_unit_test(reading_past_a_file_that_shrank_is_an_error),

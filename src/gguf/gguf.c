@@ -137,10 +137,9 @@ static bool read_value(reader *r, gguf_value *v)
 static bool refuse_type(const reader *r, const char *name, uint32_t type)
 {
     static const char *const known[] = {
-        [2] = "Q4_0",   [3] = "Q4_1",    [6] = "Q5_0",     [7] = "Q5_1",   [9] = "Q8_1",
-        [11] = "Q3_K",  [13] = "Q5_K",   [14] = "Q6_K",    [15] = "Q8_K",  [17] = "IQ2_XS",
-        [19] = "IQ1_S", [20] = "IQ4_NL", [18] = "IQ3_XXS", [21] = "IQ3_S", [22] = "IQ2_S",
-        [29] = "IQ1_M", [23] = "IQ4_XS", [34] = "TQ1_0",   [35] = "TQ2_0"};
+        [2] = "Q4_0",   [3] = "Q4_1",   [6] = "Q5_0",   [7] = "Q5_1",
+        [9] = "Q8_1",   [15] = "Q8_K",  [19] = "IQ1_S", [20] = "IQ4_NL",
+        [29] = "IQ1_M", [34] = "TQ1_0", [35] = "TQ2_0"};
     char readable[256] = "";
     for (uint32_t id = 0; id < UINT8_MAX; id++)
         if (type_lookup(id)) {

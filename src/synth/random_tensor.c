@@ -55,25 +55,30 @@ static void set_scale_byte(uint8_t *field, float scale)
     *field = (uint8_t)(126 + exponent + upper);
 }
 
-/* Each divisor is the deviation of a random block whose scale is 1. The minimum of a K type is
- * the multiple of the scale that centres the values. */
 static void set_block_scales(tensor_type type, float std, uint8_t *block)
 {
-    if (type == TYPE_Q8_0) {
-        set_scale(block, std / 74.2F);
-        for (int i = 2; i < 34; i++) /* quantisers never write -128 */
-            block[i] = block[i] == 0x80 ? 0 : block[i];
-    } else if (type == TYPE_Q2_K) {
-        set_scale(block + 80, std / 14.2F);
-        set_scale(block + 82, 1.5F * std / 14.2F);
-    } else if (type == TYPE_Q4_K) {
-        set_scale(block, std / 265);
-        set_scale(block + 2, 7.5F * std / 265);
-    } else if (type == TYPE_IQ2_XXS) {
-        set_scale(block, std / 53);
-    } else {
+    static const struct {
+        float std;     /* of a random block whose unit is 1 */
+        int unit_at;   /* its byte */
+        float minimum; /* if the type has one: the multiple of the unit that centres the values */
+    } layouts[] = {
+        [TYPE_Q8_0] = {74.2F, 0, 0},   [TYPE_Q2_K] = {14.2F, 80, 1.5F},
+        [TYPE_Q3_K] = {43.4F, 108, 0}, [TYPE_Q4_K] = {265, 0, 7.5F},
+        [TYPE_Q5_K] = {540, 0, 15.5F}, [TYPE_Q6_K] = {1369, 208, 0},
+        [TYPE_IQ2_XXS] = {53, 0, 0},   [TYPE_IQ2_XS] = {56, 0, 0},
+        [TYPE_IQ2_S] = {56, 0, 0},     [TYPE_IQ3_XXS] = {142, 0, 0},
+        [TYPE_IQ3_S] = {140, 0, 0},    [TYPE_IQ4_XS] = {1246, 0, 0},
+    };
+    if (type == TYPE_MXFP4) {
         set_scale_byte(block, std / 2.926F);
+        return;
     }
+    uint8_t *unit = block + layouts[type].unit_at;
+    set_scale(unit, std / layouts[type].std);
+    if (layouts[type].minimum != 0)
+        set_scale(unit + 2, layouts[type].minimum * std / layouts[type].std);
+    for (int i = 2; type == TYPE_Q8_0 && i < 34; i++) /* quantisers never write -128 */
+        block[i] = block[i] == 0x80 ? 0 : block[i];
 }
 
 void random_tensor_fill(random_source *source, tensor_type type, random_spread spread, void *out,
