@@ -19,7 +19,7 @@ static const minifloat e2m1 = {6, 1, 0, 0x8, 6 * 0x1p-126F};
 
 row_layout row_layout_of(row_format format, int width, int n_rotary)
 {
-    int size_bytes = 4 * width;
+    int size_bytes = (format == ROW_F16 ? 2 : 4) * width;
     if (format == ROW_FP8)
         size_bytes = width + n_rotary + DIV_UP(width - n_rotary, FP8_BLOCK);
     if (format == ROW_FP4)
@@ -60,6 +60,9 @@ void row_pack(const row_layout *layout, const float *values, uint8_t *row)
     memset(row, 0, (size_t)layout->size_bytes);
     if (layout->format == ROW_F32) {
         memcpy(row, values, (size_t)width * sizeof *values);
+    } else if (layout->format == ROW_F16) {
+        for (size_t i = 0; i < (size_t)width; i++)
+            half_store(&row[2 * i], values[i]);
     } else if (layout->format == ROW_FP8) {
         int n_codes = width - layout->n_rotary;
         uint8_t *scale = row + width + layout->n_rotary;
@@ -90,6 +93,9 @@ void row_unpack(const row_layout *layout, const uint8_t *row, float *values)
     int width = layout->width;
     if (layout->format == ROW_F32) {
         memcpy(values, row, (size_t)width * sizeof *values);
+    } else if (layout->format == ROW_F16) {
+        for (size_t i = 0; i < (size_t)width; i++)
+            values[i] = half_load(&row[2 * i]);
     } else if (layout->format == ROW_FP8) {
         int n_codes = width - layout->n_rotary;
         const uint8_t *scales = row + width + layout->n_rotary;
