@@ -101,7 +101,8 @@ static const tensor *find_shaped(binder *b, const char *name, int n_columns, int
     if (b->layer == BINDER_NO_LAYER)
         snprintf(full, sizeof full, "%s", name);
     else
-        snprintf(full, sizeof full, "blk.%d.%s", b->layer, name);
+        snprintf(full, sizeof full, "%s.%d.%s", b->block_name ? b->block_name : "blk", b->layer,
+                 name);
     const tensor *t = gguf_find_tensor(b->file, full);
     if (!t)
         binder_complain(b, "tensor %s is missing", full);

@@ -11,6 +11,7 @@ typedef struct {
     const gguf *file;
     const char *architecture; /* the prefix of its keys */
     int layer;                /* gives tensor names the prefix "blk.N." */
+    const char *block_name;   /* if set, it takes the place of "blk" */
     int n_problems, n_listed;
     char problems[640];
 } binder;

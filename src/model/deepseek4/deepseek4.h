@@ -58,4 +58,15 @@ typedef struct {
 void v4_read_shape(binder *b, v4_shape *shape);
 void v4_bind_weights(binder *b, const v4_shape *shape, v4_weights *weights);
 
+typedef struct {
+    int ratio;
+    bool is_hashed; /* routed by token id */
+    float swiglu_limit;
+} v4_layer_kind;
+
+/* For drafters, which are made of the same parts. The names take the binder's present prefix. */
+void v4_bind_layer(binder *b, const v4_shape *shape, v4_layer_kind kind, v4_layer *layer);
+/* STEM_fn, STEM_scale and STEM_base, and the norm of that whole name. */
+hc_pre_op v4_bind_head(binder *b, const v4_shape *shape, const char *stem, const char *norm_name);
+
 #endif

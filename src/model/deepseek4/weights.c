@@ -20,21 +20,25 @@ static norm_op bind_norm(binder *b, const v4_shape *s, const char *stem, int wid
 
 /* The head only mixes the streams into one; a layer also spreads its result back over them. */
 static hc_pre_op bind_hyper_connection(binder *b, const v4_shape *s, const char *stem,
-                                       const char *norm_stem)
+                                       const char *norm_name, bool is_head)
 {
-    bool is_head = b->layer == BINDER_NO_LAYER;
     int n_mixes = is_head ? HC_STREAMS : HC_STREAMS + HC_MIX_WIDTH;
     hc_pre_op pre = {.n_rounds = s->n_sinkhorn_rounds, .hc_eps = s->hc_eps};
     pre.fn = bind_matrix(b, name_of(stem, "fn").text, HC_STREAMS * s->width, n_mixes);
     pre.scale = bind_vector(b, name_of(stem, "scale").text, is_head ? 1 : 3);
     pre.base = bind_vector(b, name_of(stem, "base").text, n_mixes);
-    pre.norm = bind_norm(b, s, norm_stem, s->width);
+    pre.norm = (norm_op){bind_vector(b, norm_name, s->width), s->eps};
     return pre;
 }
 
-static v4_compressor bind_compressor(binder *b, const v4_shape *s, const char *stem, int row_width)
+hc_pre_op v4_bind_head(binder *b, const v4_shape *shape, const char *stem, const char *norm_name)
 {
-    int ratio = s->ratio[b->layer];
+    return bind_hyper_connection(b, shape, stem, norm_name, true);
+}
+
+static v4_compressor bind_compressor(binder *b, const v4_shape *s, const char *stem, int ratio,
+                                     int row_width)
+{
     int n_channels = ratio == V4_SPARSE_RATIO ? 2 * row_width : row_width;
     v4_compressor c;
     c.kv = bind_matrix(b, name_of(stem, "kv").text, s->width, n_channels);
@@ -44,7 +48,7 @@ static v4_compressor bind_compressor(binder *b, const v4_shape *s, const char *s
     return c;
 }
 
-static void bind_attention(binder *b, const v4_shape *s, v4_attention *a)
+static void bind_attention(binder *b, const v4_shape *s, int ratio, v4_attention *a)
 {
     int all_heads = s->n_heads * s->head_width;
     int low_rank = s->n_output_groups * s->output_rank;
@@ -56,50 +60,57 @@ static void bind_attention(binder *b, const v4_shape *s, v4_attention *a)
     a->sinks = bind_vector(b, "attn_sinks.weight", s->n_heads);
     a->output_a = bind_matrix(b, "attn_output_a.weight", all_heads / s->n_output_groups, low_rank);
     a->output_b = bind_matrix(b, "attn_output_b.weight", low_rank, s->width);
-    if (s->ratio[b->layer] != 0)
-        a->compressor = bind_compressor(b, s, "attn_compressor", s->head_width);
-    if (s->ratio[b->layer] != V4_SPARSE_RATIO)
+    if (ratio != 0)
+        a->compressor = bind_compressor(b, s, "attn_compressor", ratio, s->head_width);
+    if (ratio != V4_SPARSE_RATIO)
         return;
-    a->index_compressor = bind_compressor(b, s, "indexer_compressor", s->index_width);
+    a->index_compressor = bind_compressor(b, s, "indexer_compressor", ratio, s->index_width);
     a->index_q_b =
         bind_matrix(b, "indexer.attn_q_b.weight", s->query_rank, s->n_index_heads * s->index_width);
     a->index_head_weights = bind_matrix(b, "indexer.proj.weight", s->width, s->n_index_heads);
 }
 
-static ffn_op bind_ffn(binder *b, const v4_shape *s, const char *kind, int n_experts)
+static ffn_op bind_ffn(binder *b, const v4_shape *s, const char *kind, int n_experts, float limit)
 {
     int inner = s->expert_width;
-    ffn_op ffn = {.limit = s->swiglu_limit[b->layer]};
+    ffn_op ffn = {.limit = limit};
     ffn.gate = bind_matrices(b, name_of("ffn_gate", kind).text, s->width, inner, n_experts);
     ffn.up = bind_matrices(b, name_of("ffn_up", kind).text, s->width, inner, n_experts);
     ffn.down = bind_matrices(b, name_of("ffn_down", kind).text, inner, s->width, n_experts);
     return ffn;
 }
 
-static void bind_experts(binder *b, const v4_shape *s, v4_experts *e)
+static void bind_experts(binder *b, const v4_shape *s, v4_layer_kind kind, v4_experts *e)
 {
     e->router = bind_matrix(b, "ffn_gate_inp.weight", s->width, s->n_experts);
     e->route = (route_op){.n_used = s->n_experts_used, .scale = s->route_scale};
-    if (b->layer < s->n_hash_layers)
+    if (kind.is_hashed)
         e->route.table = bind_index_table(b, "ffn_gate_tid2eid.weight", s->n_experts_used,
                                           s->n_vocab, s->n_experts);
     else
         e->route.bias = bind_vector(b, "exp_probs_b.bias", s->n_experts);
-    e->shared = bind_ffn(b, s, "shexp", 1);
-    e->routed = bind_ffn(b, s, "exps", s->n_experts);
+    e->shared = bind_ffn(b, s, "shexp", 1, kind.swiglu_limit);
+    e->routed = bind_ffn(b, s, "exps", s->n_experts, kind.swiglu_limit);
+}
+
+void v4_bind_layer(binder *b, const v4_shape *shape, v4_layer_kind kind, v4_layer *layer)
+{
+    *layer = (v4_layer){0};
+    layer->before_attention = bind_hyper_connection(b, shape, "hc_attn", "attn_norm.weight", false);
+    bind_attention(b, shape, kind.ratio, &layer->attention);
+    layer->before_experts = bind_hyper_connection(b, shape, "hc_ffn", "ffn_norm.weight", false);
+    bind_experts(b, shape, kind, &layer->experts);
 }
 
 void v4_bind_weights(binder *b, const v4_shape *shape, v4_weights *weights)
 {
     b->layer = BINDER_NO_LAYER;
     weights->embedding = bind_matrix(b, "token_embd.weight", shape->width, shape->n_vocab);
-    weights->head = bind_hyper_connection(b, shape, "output_hc", "output");
+    weights->head = v4_bind_head(b, shape, "output_hc", "output_norm.weight");
     weights->output = bind_matrix(b, "output.weight", shape->width, shape->n_vocab);
-    for (b->layer = 0; b->layer < shape->n_layers; b->layer++) {
-        v4_layer *layer = &weights->layers[b->layer];
-        layer->before_attention = bind_hyper_connection(b, shape, "hc_attn", "attn");
-        bind_attention(b, shape, &layer->attention);
-        layer->before_experts = bind_hyper_connection(b, shape, "hc_ffn", "ffn");
-        bind_experts(b, shape, &layer->experts);
+    for (int i = 0; i < shape->n_layers; i++) {
+        v4_layer_kind kind = {shape->ratio[i], i < shape->n_hash_layers, shape->swiglu_limit[i]};
+        b->layer = i;
+        v4_bind_layer(b, shape, kind, &weights->layers[i]);
     }
 }
