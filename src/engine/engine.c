@@ -165,6 +165,37 @@ bool engine_logits(engine *e, int output, float *out, error *err)
            e->backend->api->read(e->backend, row, out, err);
 }
 
+bool engine_read_value(engine *e, value v, int n_rows, void *out, error *err)
+{
+    size_t row_bytes = (size_t)e->model->plan.values[v].width * sizeof(float);
+    return e->backend->api->read(e->backend, (region){REGION_VALUE, v, 0, n_rows * row_bytes}, out,
+                                 err);
+}
+
+bool engine_draft(engine *e, const draft_feed *feeds, int n_feeds, error *err)
+{
+    const plan *p = &e->model->plan;
+    const plan_drafter *d = &p->drafter;
+    assert(d->name && n_feeds >= 1 && n_feeds * d->n_rows <= DECODE_ROWS);
+    step s = {.rows = e->rows, .outputs = e->outputs, .first_op = d->first_op, .end_op = p->n_ops};
+    e->n_outputs = 0;
+    for (const draft_feed *f = feeds; f < feeds + n_feeds; f++) {
+        sequence *q = f->sequence;
+        int start = q->length + f->n_ahead;
+        assert(f->n_ahead + d->n_rows <= DECODE_ROWS);
+        if (!engine_check_tokens(e, &f->token, 1, err) ||
+            !sequence_reserve(q, start + d->n_rows, err))
+            return false;
+        /* Its rows take ring slots, as those of any step do. */
+        q->shortest = MAX_OF(q->shortest, start + d->n_rows - DECODE_ROWS);
+        for (int i = 0; i < d->n_rows; i++) {
+            e->outputs[s.n_outputs++] = s.n_rows;
+            e->rows[s.n_rows++] = (step_row){q->slot, start + i, i ? d->filler : f->token};
+        }
+    }
+    return e->backend->api->submit(e->backend, &s, err) && e->backend->api->wait(e->backend, err);
+}
+
 /* The next step of an append that has done `n_done` tokens. */
 static feed next_feed(sequence *s, const append_request *request, int n_done, bool prefill)
 {

@@ -19,6 +19,8 @@ typedef struct {
     int prefill_rows;      /* the longest prefill step */
     bool all_logits;       /* engine_append() will be asked for the logits of many rows */
     progress loading;
+    const char *draft;       /* auto, off, lookup, or a support file: see draft/setup.h */
+    const char *draft_found; /* a support file that auto may use */
 } engine_options;
 
 /* Everything is counted before anything is allocated. */
@@ -95,5 +97,18 @@ bool engine_step(engine *e, bool prefill, const feed *feeds, int n_feeds, error 
  * `out` of the second has room for the model's n_vocab. */
 bool engine_best_token(const engine *e, int output, int32_t *out, error *err);
 bool engine_logits(engine *e, int output, float *out, error *err);
+
+/* The first rows of a kept value of the last step. */
+bool engine_read_value(engine *e, value v, int n_rows, void *out, error *err);
+
+typedef struct {
+    sequence *sequence;
+    int32_t token; /* the one that was just chosen, or that the pass before proposed */
+    int n_ahead;   /* the passes before this one in a chain */
+} draft_feed;
+
+/* One pass of the plan's drafter, with plan.drafter.n_rows rows for each feed and DECODE_ROWS at
+ * most in all. No sequence grows. Read the results with engine_read_value(). */
+bool engine_draft(engine *e, const draft_feed *feeds, int n_feeds, error *err);
 
 #endif
