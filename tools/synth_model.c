@@ -1,4 +1,4 @@
-/* Writes a DeepSeek V4 file with random weights, for trying rorqual without a download. */
+/* Writes a model file with random weights, for trying rorqual without a download. */
 #include "base/util.h"
 #include "synth/model_file.h"
 
@@ -6,11 +6,23 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
+
+enum { MAX_LAYERS = 127, MAX_EXPERTS = 512 };
 
 static const char usage[] =
-    "usage: synth_model OUT.gguf [--shape micro|tiny|flash|pro|speck] [--seed N]\n"
-    "                   [--weights q2|q4|mxfp4|f32|f16|bf16] [--share-experts]\n"
-    "The defaults are tiny, 1 and q2. --share-experts stores one layer's routed experts for all.\n";
+    "usage: synth_model OUT.gguf [options]\n"
+    "  --shape NAME     DeepSeek V4: speck, micro, tiny (the default), flash or pro\n"
+    "                   GLM 5.2: glm-speck, glm-tiny or glm\n"
+    "  --dspark         the DSpark support file for that V4 model\n"
+    "  --layers N       another number of layers, up to 127\n"
+    "  --experts N      another number of routed experts, up to 512\n"
+    "  --weights NAME   a published mix: q2 (the default), q2-q4, q4 or mxfp4;\n"
+    "                   a type for every matrix, such as f32 or q5_k; or mixed, for all block "
+    "types\n"
+    "  --expert-type T  the published types, but routed experts of this one\n"
+    "  --share-experts  store one layer's routed experts for all\n"
+    "  --seed N         the default is 1\n";
 
 static bool choose(const char *text, const char *const *names, size_t n_names, int *out)
 {
@@ -20,23 +32,56 @@ static bool choose(const char *text, const char *const *names, size_t n_names, i
     return false;
 }
 
-static bool set_option(const char *name, const char *text, synth_options *options)
+static bool choose_type(const char *text, synth_weights weights, synth_options *options)
 {
-    static const char *const shapes[] = {"micro", "tiny", "flash", "pro", "speck"};
-    static const char *const weights[] = {"q2", "q4", "mxfp4", "f32", "f16", "bf16"};
-    int choice;
-    if (strcmp(name, "--shape") == 0 && choose(text, shapes, COUNT_OF(shapes), &choice)) {
-        options->shape = (synth_shape)choice;
-        return true;
-    }
-    if (strcmp(name, "--weights") == 0 && choose(text, weights, COUNT_OF(weights), &choice)) {
-        options->weights = (synth_weights)choice;
-        return true;
-    }
+    for (uint32_t type = 0; type < UINT8_MAX; type++)
+        if (type != TYPE_I32 && type_lookup(type) &&
+            strcasecmp(text, type_lookup(type)->name) == 0) {
+            options->weights = weights;
+            options->type = (tensor_type)type;
+            return true;
+        }
+    return false;
+}
+
+static bool read_number(const char *text, uint64_t *out)
+{
     char *end;
     errno = 0;
-    options->seed = strtoull(text, &end, 10);
-    return strcmp(name, "--seed") == 0 && text[0] >= '0' && text[0] <= '9' && !*end && errno == 0;
+    *out = strtoull(text, &end, 10);
+    return text[0] >= '0' && text[0] <= '9' && !*end && errno == 0;
+}
+
+static bool read_count(const char *text, int max, int *out)
+{
+    uint64_t number;
+    bool ok = read_number(text, &number) && number >= 1 && number <= (uint64_t)max;
+    *out = (int)number;
+    return ok;
+}
+
+static bool set_option(const char *name, const char *text, synth_options *options)
+{
+    static const char *const shapes[] = {"micro", "tiny",      "flash",    "pro",
+                                         "speck", "glm-speck", "glm-tiny", "glm"};
+    static const char *const weights[] = {"q2",  "q4",   "mxfp4", "f32",
+                                          "f16", "bf16", "q2-q4", "mixed"};
+    int choice;
+    if (strcmp(name, "--shape") == 0 && choose(text, shapes, COUNT_OF(shapes), &choice))
+        options->shape = (synth_shape)choice;
+    else if (strcmp(name, "--weights") == 0 && choose(text, weights, COUNT_OF(weights), &choice))
+        options->weights = (synth_weights)choice;
+    else if (strcmp(name, "--weights") == 0)
+        return choose_type(text, SYNTH_ONE_TYPE, options);
+    else if (strcmp(name, "--expert-type") == 0)
+        return choose_type(text, SYNTH_EXPERT_TYPE, options);
+    else if (strcmp(name, "--layers") == 0)
+        return read_count(text, MAX_LAYERS, &options->n_layers);
+    else if (strcmp(name, "--experts") == 0)
+        return read_count(text, MAX_EXPERTS, &options->n_experts);
+    else
+        return strcmp(name, "--seed") == 0 && read_number(text, &options->seed);
+    return true;
 }
 
 int main(int argc, char **argv)
@@ -49,6 +94,8 @@ int main(int argc, char **argv)
             path = argv[i];
         } else if (strcmp(argv[i], "--share-experts") == 0) {
             options.share_experts = true;
+        } else if (strcmp(argv[i], "--dspark") == 0) {
+            options.dspark = true;
         } else {
             ok = i + 1 < argc && set_option(argv[i], argv[i + 1], &options);
             i++;

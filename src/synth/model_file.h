@@ -1,9 +1,10 @@
-/* Writes DeepSeek V4 files in the published layout with seeded random weights, for the demo and
- * the tests. Such a model talks nonsense, but runs the code that a real one runs.
+/* Writes models in the published layouts with seeded random weights, for tests and benchmarks.
+ * Such a model talks nonsense, but runs the code that a real one runs.
  *
- * The made-up vocabulary is byte-level BPE: the begin (0), end (1) and padding (2) tokens, the 256
- * bytes (SYNTH_FIRST_BYTE_TOKEN + b), merges of lower-case letters and spaces, and at the end the
- * chat format's tokens in their real spelling. */
+ * The made-up vocabularies are byte-level BPE. DeepSeek's has the begin (0), end (1) and padding
+ * (2) tokens, the 256 bytes (SYNTH_FIRST_BYTE_TOKEN + b), merges of lower-case letters and spaces,
+ * and at the end the chat format's tokens in their real spelling. GLM's has the bytes from 0, the
+ * merges, and at the end its 36 added tokens and 24 ids of padding. */
 #ifndef RORQUAL_SYNTH_MODEL_FILE_H
 #define RORQUAL_SYNTH_MODEL_FILE_H
 
@@ -16,10 +17,14 @@ typedef enum {
     SYNTH_TINY,  /* 6 layers of width 512 */
     SYNTH_FLASH,
     SYNTH_PRO,
-    SYNTH_SPECK, /* 2 layers of width 32, for tests of many tokens; only the CPU need run it */
+    SYNTH_SPECK,     /* 2 layers of width 32, for tests of many tokens; only the CPU need run it */
+    SYNTH_GLM_SPECK, /* 4 layers of width 32; only the CPU need run it */
+    SYNTH_GLM_TINY,  /* 8 layers of width 256, that every back end runs */
+    SYNTH_GLM,
 } synth_shape;
 
-/* The first three are the published mixes; the others store every matrix in that type. */
+/* The first three are the published mixes; the next three store every matrix in that type.
+ * A matrix whose rows are not whole blocks of its type is Q8_0. */
 typedef enum {
     SYNTH_Q2,
     SYNTH_Q4,
@@ -27,6 +32,10 @@ typedef enum {
     SYNTH_F32,
     SYNTH_F16,
     SYNTH_BF16,
+    SYNTH_Q2_Q4,       /* q2, with Q4_K experts in the last layers */
+    SYNTH_MIXED,       /* each matrix has a block type of its own */
+    SYNTH_ONE_TYPE,    /* every matrix has synth_options.type */
+    SYNTH_EXPERT_TYPE, /* the routed experts have it */
 } synth_weights;
 
 /* What to do wrong to the key or tensor that synth_options.target names in full. */
@@ -50,6 +59,9 @@ typedef struct {
     synth_fault fault;
     const char *target, *text;
     double number;
+    tensor_type type;
+    int n_layers, n_experts; /* 0 for the shape's own; GLM's prediction block comes on top */
+    bool dspark;             /* write the DSpark support file for this model instead */
 } synth_options;
 
 /* The file appears only when it is complete. */
