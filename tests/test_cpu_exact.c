@@ -54,7 +54,7 @@ static void build_ffn(fixture *f)
     const tensor *weights[3];
     for (int i = 0; i < 3; i++)
         weights[i] = fixture_tensor(f, TYPE_F32, WIDTH, WIDTH, 1, (random_spread){0, 0.75F});
-    ffn_op ffn = {weights[0], weights[1], weights[2], LIMIT};
+    ffn_op ffn = {weights[0], weights[1], weights[2], .limit = LIMIT};
     value x = fixture_input(f, WIDTH, false, make_normal);
     fixture_check(f, "y", op_ffn(&f->plan, ffn, x), MATCH_FLOAT);
 }

@@ -3,6 +3,7 @@
 #include "backend/cpu/floats.h"
 #include "base/half.h"
 #include "base/util.h"
+#include "selftest/inputs.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -171,7 +172,10 @@ static row_difference differ_value(const comparison *c, int index, int row, doub
     const void *got = c->got->values[index] + (size_t)row * n * 4;
     const void *expected = c->expected->values[index] + (size_t)row * n * 4;
     if (match == MATCH_SELECTION)
-        n = MIN_OF(n, (c->t->rows[row].position + 1) / 4);
+        n = MIN_OF(n, (c->t->rows[row].position + 1) /
+                          f->plan.ops[info->producer].index_select.keys.ratio);
+    if (match == MATCH_TWIN)
+        return differ_bits(got, c->got->values[index - 1] + (size_t)row * n * 4, n, false);
     if (match == MATCH_EXPERT_IDS)
         return differ_range(got, n, f->test->variant);
     if (c->bits_only || match == MATCH_BITS || match == MATCH_SELECTION)
@@ -248,8 +252,7 @@ static void compare(const comparison *c, verdict *v)
         cache_view view = {"page",        cache->row,           trial_page_offset(c->t, 0),
                            p->page_bytes, c->t->limits.n_pages, PAGE_TOKENS / cache->ratio};
         view.offset += cache->offset;
-        compare_cache(c, cache->row.format == ROW_FP4 ? "indexer keys" : "compressed rows", view,
-                      v);
+        compare_cache(c, cache->row.width == INDEX_WIDTH ? "indexer keys" : "paged rows", view, v);
     }
 }
 

@@ -59,6 +59,11 @@ void random_row(random_source *random, const row_layout *layout, float *out)
         out[i] = random_normal(random);
     if (layout->format == ROW_F32)
         return;
+    if (layout->format == ROW_F16) { /* in eighths, so that an indexer's scores are exact */
+        for (int i = 0; i < layout->width; i++)
+            out[i] = roundf(8 * out[i]) / 8;
+        return;
+    }
     floats_scale(out, out, floats_rms_factor(out, layout->width, 0), layout->width);
     row_pack(layout, out, packed);
     row_unpack(layout, packed, out);

@@ -42,12 +42,13 @@ typedef void input_maker(input_row *row, void *out);
 /* How far a value may be from the exact path's; compare.c has the figures and their reasons. */
 typedef enum {
     MATCH_BITS,
-    MATCH_FLOAT,     /* float32 throughout */
-    MATCH_PRODUCT,   /* one product, or attention, on inputs that need no rounding */
-    MATCH_CHAIN,     /* rounded once or twice on the way into a product */
-    MATCH_FP4,       /* rare flips to the next code */
-    MATCH_SELECTION, /* equal, as far as there are visible rows */
-    MATCH_EXPERT_IDS /* only in range */
+    MATCH_FLOAT,      /* float32 throughout */
+    MATCH_PRODUCT,    /* one product, or attention, on inputs that need no rounding */
+    MATCH_CHAIN,      /* rounded once or twice on the way into a product */
+    MATCH_FP4,        /* rare flips to the next code */
+    MATCH_SELECTION,  /* equal, as far as there are visible rows */
+    MATCH_EXPERT_IDS, /* only in range */
+    MATCH_TWIN,       /* the bits of the check before it, on the same device */
 } match_kind;
 
 typedef struct {
@@ -67,6 +68,7 @@ struct fixture {
     check checks[MAX_CHECKS];
     paged_cache paged[MAX_PAGED];
     int n_tensors, n_checks, n_paged;
+    bool sees_step; /* a row depends on the others of its sequence; such a case has no prefill */
 };
 
 extern const test_case test_cases[];

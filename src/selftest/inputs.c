@@ -87,7 +87,7 @@ void make_tying_weights(input_row *row, void *out)
 void make_selection(input_row *row, void *out)
 {
     int32_t *chosen = out;
-    int64_t n_visible = (row->position + 1) / 4;
+    int64_t n_visible = (row->position + 1) / row->f->test->variant;
     int64_t n = MIN_OF(n_visible, row->width);
     for (int i = 0; i < row->width; i++)
         chosen[i] = INT32_MAX;

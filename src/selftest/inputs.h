@@ -15,7 +15,7 @@ input_maker make_group_values; /* pool to such a row whatever the scores, at rat
 input_maker make_index_heads;  /* on the FP4 codes, after OP_INDEX_QUERY */
 input_maker make_head_weights; /* with those, every score is exact in float32 */
 input_maker make_tying_weights;
-input_maker make_selection; /* of rows at ratio 4 */
+input_maker make_selection; /* of rows at ratio `variant` */
 input_maker make_router_scores;
 input_maker make_broken_scores; /* with NaN and infinities */
 input_maker make_logits;        /* ties, and now and then a value that is not finite */

@@ -83,6 +83,8 @@ static void run_case(const runner *s, const test_case *test)
         if (!is_wanted(s->options->filter, name))
             continue;
         built = f.test ? built : fixture_build(&f, test, &err);
+        if (prefill && f.sees_step)
+            continue;
         trial t = {0};
         verdict v = {0};
         char speed[64] = "";

@@ -43,6 +43,8 @@ static void schedule_decode(trial *t)
             add_rows(t, sequence, &positions[sequence], steps[i][sequence]);
     for (; t->other_cuts.n_steps < t->n_rows; end_step(&t->other_cuts))
         t->other_cuts.n_rows[t->other_cuts.n_steps] = 1;
+    if (t->f->sees_step)
+        t->other_cuts = t->cuts;
 }
 
 static void schedule_prefill(trial *t)
@@ -143,6 +145,7 @@ bool trial_prepare(trial *t, const fixture *f, bool prefill, error *err)
         schedule_prefill(t);
     else
         schedule_decode(t);
+    t->other_cuts.in_pieces = true;
     for (int i = 0; i < t->n_rows; i++)
         t->pages_per_slot = MAX_OF(t->pages_per_slot, t->rows[i].position / PAGE_TOKENS + 1);
     t->limits =
@@ -211,8 +214,36 @@ static bool read_values(const trial *t, const step *s, int first, backend *devic
     return true;
 }
 
-static bool run_step(const trial *t, int first, int n_rows, backend *device, outcome *out,
-                     error *err)
+/* What the host may write, it writes back unchanged. */
+static bool pass_through_host(const trial *t, const step *s, value v, backend *device, error *err)
+{
+    region all = {REGION_VALUE, v, 0, s->n_rows * row_bytes_of(t, v)};
+    void *copy = malloc(all.size_bytes);
+    bool ok = (copy || error_no_memory(err)) && device->api->read(device, all, copy, err) &&
+              device->api->write(device, all, copy, err);
+    free(copy);
+    return ok;
+}
+
+static bool run_pieces(const trial *t, step s, bool in_pieces, backend *device, error *err)
+{
+    const plan *p = &t->f->plan;
+    for (s.end_op = 0; s.end_op <= p->n_ops; s.end_op++) {
+        bool at_host = in_pieces && s.end_op < p->n_ops && p->ops[s.end_op].kind == OP_HOST;
+        if (!at_host && s.end_op < p->n_ops)
+            continue;
+        value read = at_host ? p->ops[s.end_op].in[0] : NO_VALUE;
+        if (!device->api->submit(device, &s, err) || !device->api->wait(device, err) ||
+            (read && !pass_through_host(t, &s, read, device, err)))
+            return false;
+        s.first_op = s.end_op + 1;
+        s.resumes = true;
+    }
+    return true;
+}
+
+static bool run_step(const trial *t, int first, int n_rows, bool in_pieces, backend *device,
+                     outcome *out, error *err)
 {
     int32_t outputs[MAX_OUTPUTS];
     const void *inputs[MAX_INPUTS];
@@ -223,7 +254,7 @@ static bool run_step(const trial *t, int first, int n_rows, backend *device, out
     for (int i = 0; i < t->f->plan.n_inputs; i++)
         inputs[i] = t->inputs[i] + first * row_bytes_of(t, t->f->inputs[i]);
     double start = clock_seconds();
-    if (!device->api->submit(device, &s, err) || !device->api->wait(device, err))
+    if (!run_pieces(t, s, in_pieces, device, err))
         return error_set(err, err->code, "in a step of %d rows: %s", n_rows, err->message);
     double seconds = clock_seconds() - start;
     const plan *p = &t->f->plan;
@@ -249,7 +280,7 @@ bool trial_run(const trial *t, const step_cuts *cuts, backend *device, outcome *
     if (!copy_state(t, device, NULL, err))
         return false;
     for (int i = 0, first = 0; i < cuts->n_steps; first += cuts->n_rows[i++])
-        if (!run_step(t, first, cuts->n_rows[i], device, out, err))
+        if (!run_step(t, first, cuts->n_rows[i], cuts->in_pieces, device, out, err))
             return false;
     return copy_state(t, device, out->state, err);
 }

@@ -5,10 +5,11 @@
 #include "backend/backend.h"
 #include "selftest/fixture.h"
 
-enum { MAX_TRIAL_ROWS = 467, N_SLOTS = 4, MAX_STATE_WIDTH = 2048 };
+enum { MAX_TRIAL_ROWS = 467, N_SLOTS = 4, MAX_STATE_WIDTH = 6144 };
 
 typedef struct {
     int n_steps;
+    bool in_pieces; /* steps stop at each OP_HOST */
     int n_rows[MAX_TRIAL_ROWS];
 } step_cuts;
 

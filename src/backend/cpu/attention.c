@@ -12,12 +12,14 @@ enum {
 typedef struct {
     const op_call *call;
     const cpu_kernels *kernels;
+    int n_heads;
+    int key_width, value_width; /* a value is the start of its key, and zeros pad the key */
     int task_heads, tasks_per_row;
 } attend_job;
 
 typedef struct {
     const attend_job *job;
-    int n_heads, width;
+    int row, first_head, n_heads;
     size_t stride;
     float *queries, *sums; /* [n_heads][stride] */
     float *keys;           /* [PANEL_ROWS][stride] */
@@ -26,15 +28,34 @@ typedef struct {
     float largest[MAX_TASK_HEADS], total[MAX_TASK_HEADS]; /* of the softmax so far */
 } head_state;
 
-static void carve_state(const op_call *call, carver *own, head_state *s)
+static attend_job job_of(const op_call *call)
 {
-    s->width = call->op->attend.window.row.width;
-    s->stride = (size_t)s->width + ROW_PADDING;
+    const op *o = call->op;
+    bool is_latent = o->kind == OP_LATENT_ATTEND;
+    attend_job job = {.call = call,
+                      .n_heads = is_latent ? o->latent_attend.n_heads : o->attend.n_heads,
+                      .key_width =
+                          (is_latent ? o->latent_attend.rows.row : o->attend.window.row).width};
+    job.value_width = value_width(call, o->in[0]) / job.n_heads;
+    bool suits = job.value_width % FAST_COLUMNS == 0 && job.n_heads % MIX_HEADS == 0;
+    job.kernels = suits ? call->cpu->kernels : &exact_kernels;
+    if (suits)
+        job.key_width = (int)round_up((size_t)job.key_width, FAST_COLUMNS);
+    int wanted_parts = DIV_UP(call->cpu->n_threads, call->n_rows);
+    job.task_heads = (int)round_up((size_t)DIV_UP(job.n_heads, wanted_parts), MIX_HEADS);
+    job.task_heads = MIN_OF(job.task_heads, MAX_TASK_HEADS);
+    job.tasks_per_row = DIV_UP(job.n_heads, job.task_heads);
+    return job;
+}
+
+static void carve_state(carver *own, head_state *s)
+{
+    s->stride = (size_t)s->job->key_width + ROW_PADDING;
     s->queries = carve(own, MAX_TASK_HEADS * s->stride, sizeof(float));
     s->sums = carve(own, MAX_TASK_HEADS * s->stride, sizeof(float));
     s->keys = carve(own, PANEL_ROWS * s->stride, sizeof(float));
-    s->sinks = carve(own, (size_t)call->op->attend.n_heads, sizeof(float));
-    s->product_scratch = carve(own, product_scratch_bytes(s->width), 1);
+    s->sinks = carve(own, (size_t)s->job->n_heads, sizeof(float));
+    s->product_scratch = carve(own, product_scratch_bytes(s->job->key_width), 1);
 }
 
 static void attend_to_panel(head_state *s, const row_layout *layout, const uint8_t *const *rows,
@@ -48,7 +69,7 @@ static void attend_to_panel(head_state *s, const row_layout *layout, const uint8
                                  .weights = (const uint8_t *)s->keys,
                                  .row_bytes = s->stride * sizeof(float),
                                  .n_rows = n_keys,
-                                 .n_columns = s->width,
+                                 .n_columns = s->job->key_width,
                                  .inputs = (const uint8_t *)s->queries,
                                  .input_bytes = s->stride * sizeof(float),
                                  .n_inputs = s->n_heads,
@@ -61,7 +82,8 @@ static void attend_to_panel(head_state *s, const row_layout *layout, const uint8
             largest = MAX_OF(largest, scores[h][i]);
         if (largest > s->largest[h]) {
             float shrink = expf(s->largest[h] - largest);
-            floats_scale(s->sums + h * s->stride, s->sums + h * s->stride, shrink, s->width);
+            floats_scale(s->sums + h * s->stride, s->sums + h * s->stride, shrink,
+                         s->job->value_width);
             s->total[h] *= shrink;
             s->largest[h] = largest;
         }
@@ -73,87 +95,115 @@ static void attend_to_panel(head_state *s, const row_layout *layout, const uint8
                                  .row_stride = s->stride,
                                  .n_heads = s->n_heads,
                                  .n_rows = n_keys,
-                                 .width = s->width});
+                                 .width = s->job->value_width});
 }
 
-static void attend_to_window(head_state *s, int row)
+static void attend_to_window(head_state *s)
 {
     const op_call *call = s->job->call;
     const ring_cache *window = &call->op->attend.window;
-    int end = row_of(call, row)->position + 1;
+    int last = s->row;
+    while (call->op->attend.sees_ahead && row_follows(call, last + 1))
+        last++;
+    int end = row_of(call, last)->position + 1;
     for (int first = MAX_OF(end - 1 - window->history, 0); first < end; first += PANEL_ROWS) {
         const uint8_t *rows[PANEL_ROWS];
         int n = MIN_OF(PANEL_ROWS, end - first);
-        cpu_window_rows(call, window, row, first, n, rows);
+        cpu_window_rows(call, window, s->row, first, n, rows);
         attend_to_panel(s, &window->row, rows, n);
     }
 }
 
-static void attend_to_compressed(head_state *s, int row)
+static void attend_to_pages(head_state *s, const paged_cache *cache)
 {
     const op_call *call = s->job->call;
-    const paged_cache *cache = &call->op->attend.compressed;
     value selection = call->op->in[1];
-    const int32_t *selected = selection ? value_row(call, selection, row) : NULL;
-    int n_visible = cache->ratio ? (row_of(call, row)->position + 1) / cache->ratio : 0;
+    const int32_t *selected = selection ? value_row(call, selection, s->row) : NULL;
+    int n_visible = cache->ratio ? (row_of(call, s->row)->position + 1) / cache->ratio : 0;
     int end = selected ? MIN_OF(n_visible, value_width(call, selection)) : n_visible;
     for (int first = 0; first < end; first += PANEL_ROWS) {
         const uint8_t *rows[PANEL_ROWS];
         int n = MIN_OF(PANEL_ROWS, end - first);
         for (int i = 0; i < n; i++)
-            rows[i] = cpu_paged_row(call, cache, row, selected ? selected[first + i] : first + i);
+            rows[i] =
+                cpu_paged_row(call, cache, s->row, selected ? selected[first + i] : first + i);
         attend_to_panel(s, &cache->row, rows, n);
     }
+}
+
+static float *head_of(const head_state *s, value v, int h)
+{
+    size_t width = (size_t)(value_width(s->job->call, v) / s->job->n_heads);
+    return (float *)value_row(s->job->call, v, s->row) + (s->first_head + h) * width;
+}
+
+static void attend_windowed(head_state *s)
+{
+    const op *o = s->job->call->op;
+    const rotation *turn = rotation_of(s->job->call, o->attend.rope, s->row);
+    int width = s->job->value_width;
+    floats_from_row(s->sinks, o->attend.sinks, 0);
+    for (int h = 0; h < s->n_heads; h++) {
+        const float *in = head_of(s, o->in[0], h);
+        float factor = floats_rms_factor(in, width, o->attend.eps) / sqrtf((float)width);
+        floats_scale(s->queries + h * s->stride, in, factor, width);
+        floats_rotate(s->queries + h * s->stride, width, turn, 1);
+        s->largest[h] = s->sinks[s->first_head + h]; /* the sink is a key whose value is zero */
+        s->total[h] = 1;
+    }
+    attend_to_window(s);
+    attend_to_pages(s, &o->attend.compressed);
+    for (int h = 0; h < s->n_heads; h++) {
+        floats_scale(head_of(s, o->out[0], h), s->sums + h * s->stride, 1 / s->total[h], width);
+        floats_rotate(head_of(s, o->out[0], h), width, turn, -1);
+    }
+}
+
+static void attend_latent(head_state *s)
+{
+    const op *o = s->job->call->op;
+    const latent_attend_op *a = &o->latent_attend;
+    const rotation *turn = rotation_of(s->job->call, a->rope, s->row);
+    int width = s->job->value_width;
+    int n_rotary = a->rows.row.width - width;
+    memset(s->queries, 0, s->n_heads * s->stride * sizeof(float));
+    memset(s->keys, 0, PANEL_ROWS * s->stride * sizeof(float));
+    for (int h = 0; h < s->n_heads; h++) {
+        float *query = s->queries + h * s->stride;
+        floats_scale(query, head_of(s, o->in[0], h), a->scale, width);
+        floats_scale(query + width, head_of(s, o->in[2], h + 1) - n_rotary, a->scale, n_rotary);
+        floats_rotate(query, width + n_rotary, turn, 1);
+        s->largest[h] = -INFINITY;
+    }
+    attend_to_pages(s, &a->rows);
+    for (int h = 0; h < s->n_heads; h++)
+        floats_scale(head_of(s, o->out[0], h), s->sums + h * s->stride, 1 / s->total[h], width);
 }
 
 static void attend_task(const void *context, int task, int thread)
 {
     const attend_job *job = context;
-    const op_call *call = job->call;
-    const attend_op *a = &call->op->attend;
-    int row = task / job->tasks_per_row;
-    int first_head = task % job->tasks_per_row * job->task_heads;
-    head_state s = {.job = job, .n_heads = MIN_OF(job->task_heads, a->n_heads - first_head)};
-    carver own = thread_scratch(call, thread);
-    carve_state(call, &own, &s);
-    const rotation *turn = rotation_of(call, a->rope, row);
-    const float *in = (float *)value_row(call, call->op->in[0], row) + (size_t)first_head * s.width;
-    float *out = (float *)value_row(call, call->op->out[0], row) + (size_t)first_head * s.width;
-
-    floats_from_row(s.sinks, a->sinks, 0);
+    head_state s = {.job = job,
+                    .row = task / job->tasks_per_row,
+                    .first_head = task % job->tasks_per_row * job->task_heads};
+    s.n_heads = MIN_OF(job->task_heads, job->n_heads - s.first_head);
+    carver own = thread_scratch(job->call, thread);
+    carve_state(&own, &s);
     memset(s.sums, 0, s.n_heads * s.stride * sizeof(float));
-    for (int h = 0; h < s.n_heads; h++, in += s.width) {
-        float factor = floats_rms_factor(in, s.width, a->eps) / sqrtf((float)s.width);
-        floats_scale(s.queries + h * s.stride, in, factor, s.width);
-        floats_rotate(s.queries + h * s.stride, s.width, turn, 1);
-        s.largest[h] = s.sinks[first_head + h]; /* the sink is a key whose value is zero */
-        s.total[h] = 1;
-    }
-    attend_to_window(&s, row);
-    attend_to_compressed(&s, row);
-    for (int h = 0; h < s.n_heads; h++, out += s.width) {
-        floats_scale(out, s.sums + h * s.stride, 1 / s.total[h], s.width);
-        floats_rotate(out, s.width, turn, -1);
-    }
+    (job->call->op->kind == OP_LATENT_ATTEND ? attend_latent : attend_windowed)(&s);
 }
 
 static void attend(const op_call *call)
 {
-    const attend_op *a = &call->op->attend;
-    bool suits = a->window.row.width % FAST_COLUMNS == 0 && a->n_heads % MIX_HEADS == 0;
-    attend_job job = {.call = call, .kernels = suits ? call->cpu->kernels : &exact_kernels};
-    int wanted_parts = DIV_UP(call->cpu->n_threads, call->n_rows);
-    job.task_heads = (int)round_up((size_t)DIV_UP(a->n_heads, wanted_parts), MIX_HEADS);
-    job.task_heads = MIN_OF(job.task_heads, MAX_TASK_HEADS);
-    job.tasks_per_row = DIV_UP(a->n_heads, job.task_heads);
+    attend_job job = job_of(call);
     pool_run(call->cpu->pool, call->n_rows * job.tasks_per_row, attend_task, &job);
 }
 
 static void measure_attend(const op_call *call, carver *shared, carver *own)
 {
     (void)shared;
-    head_state s;
-    carve_state(call, own, &s);
+    attend_job job = job_of(call);
+    carve_state(own, &(head_state){.job = &job});
 }
 
 const cpu_op cpu_attend = {.run = attend, .measure = measure_attend};

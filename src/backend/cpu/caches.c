@@ -70,6 +70,52 @@ static void kv_store(const op_call *call, int row)
     row_pack(layout, x, staged_window(call, &store->window) + (size_t)row * layout->size_bytes);
 }
 
+static void row_store(const op_call *call, int row)
+{
+    const row_store_op *store = &call->op->row_store;
+    const rotation *turn = rotation_of(call, store->rope, row);
+    int width = store->rows.row.width;
+    int n_normed = (int)store->norm.weight->n_columns;
+    float x[MAX_ROW_WIDTH];
+    float bias[MAX_ROW_WIDTH];
+    memcpy(x, value_row(call, call->op->in[0], row), width * sizeof *x);
+    float mean = 0;
+    for (int i = 0; store->bias && i < n_normed; i++)
+        mean += x[i] / (float)n_normed;
+    for (int i = 0; i < n_normed; i++)
+        x[i] -= mean;
+    floats_norm(x, x, &store->norm);
+    if (store->bias) {
+        floats_from_row(bias, store->bias, 0);
+        floats_add_scaled(x, bias, 1, n_normed);
+    }
+    floats_rotate(x, store->rotary_first ? 2 * turn->n_pairs : width, turn, 1);
+    row_pack(&store->rows.row, x,
+             cpu_paged_row(call, &store->rows, row, row_of(call, row)->position));
+}
+
+static void remember(const op_call *call)
+{
+    const ring_cache *ring = &call->op->memory.ring;
+    for (int row = MAX_OF(call->n_rows - ring->capacity, 0); row < call->n_rows; row++)
+        memcpy(ring_row(call, ring, row_of(call, row)->slot, row_of(call, row)->position),
+               value_row(call, call->op->in[0], row), ring->row.width * sizeof(float));
+}
+
+static void recall(const op_call *call, int row)
+{
+    const op *o = call->op;
+    const step_row *reader = row_of(call, row);
+    size_t size = o->memory.ring.row.width * sizeof(float);
+    void *out = value_row(call, o->out[0], row);
+    if (reader->position == 0)
+        memset(out, 0, size);
+    else if (row_follows(call, row))
+        memcpy(out, value_row(call, o->in[0], row - 1), size);
+    else
+        memcpy(out, ring_row(call, &o->memory.ring, reader->slot, reader->position - 1), size);
+}
+
 typedef struct {
     const op_call *call;
     uint8_t *staged;
@@ -168,3 +214,6 @@ static void measure_compress(const op_call *call, carver *shared, carver *own)
 
 const cpu_op cpu_kv_store = {.run_row = kv_store};
 const cpu_op cpu_compress = {.run = compress, .measure = measure_compress};
+const cpu_op cpu_row_store = {.run_row = row_store};
+const cpu_op cpu_remember = {.run = remember};
+const cpu_op cpu_recall = {.run_row = recall};

@@ -14,6 +14,7 @@ enum { PREFILL_ROWS = 1024 };
 
 const cpu_op *cpu_op_of(op_kind kind)
 {
+    static const cpu_op nothing;
     static const cpu_op *const ops[OP_KIND_COUNT] = {
         [OP_INPUT] = &cpu_input,
         [OP_EMBED] = &cpu_embed,
@@ -31,6 +32,13 @@ const cpu_op *cpu_op_of(op_kind kind)
         [OP_EXPERTS] = &cpu_experts,
         [OP_GATHER] = &cpu_gather,
         [OP_ARGMAX] = &cpu_argmax,
+        [OP_ADD] = &cpu_add,
+        [OP_JOIN] = &cpu_join,
+        [OP_ROW_STORE] = &cpu_row_store,
+        [OP_LATENT_ATTEND] = &cpu_attend,
+        [OP_REMEMBER] = &cpu_remember,
+        [OP_RECALL] = &cpu_recall,
+        [OP_HOST] = &nothing,
     };
     return ops[kind];
 }
@@ -98,6 +106,8 @@ static bool check_shapes(const plan *p, error *err)
             width = p->values[o->in[0]].width / o->index_query.n_heads;
         else if (o->kind == OP_INDEX_SELECT)
             width = o->index_select.keys.row.width;
+        else if (o->kind == OP_ROW_STORE)
+            width = o->row_store.rows.row.width;
         if (width > MAX_ROW_WIDTH)
             return error_set(err, ERR_UNSUPPORTED,
                              "%s in layer %d has heads of %d values; the CPU takes at most %d",
@@ -143,7 +153,7 @@ static uint8_t *locate(const cpu_device *cpu, region r)
 {
     const cpu_memory *memory = &cpu->memory;
     if (r.kind == REGION_VALUE) {
-        assert(cpu->plan->values[r.index].kept);
+        assert(cpu->plan->values[r.index].kept || cpu->plan->values[r.index].at_host);
         return memory->values + memory->value_offsets[r.index] + r.offset;
     }
     if (r.kind == REGION_PAGE) {
@@ -206,19 +216,21 @@ static bool run_step(backend *b, error *err)
     const cpu_device *cpu = (cpu_device *)b;
     const plan *p = cpu->plan;
     double *seconds = cpu->step->op_seconds;
-    pool_run(cpu->pool, cpu->step->n_rows, set_rotations, cpu);
-    for (int i = 0; i < p->n_ops; i++) {
+    int end = step_end_op(p, cpu->step);
+    if (!cpu->step->resumes)
+        pool_run(cpu->pool, cpu->step->n_rows, set_rotations, cpu);
+    for (int i = cpu->step->first_op; i < end; i++) {
         op_call call = call_of(cpu, &p->ops[i]);
         const cpu_op *handler = cpu_op_of(call.op->kind);
         double start = seconds ? clock_seconds() : 0;
         if (handler->run_row)
             pool_run(cpu->pool, call.n_rows, run_row, &call);
-        else if (call.n_rows > 0)
+        else if (handler->run && call.n_rows > 0)
             handler->run(&call);
         if (seconds)
             seconds[i] += clock_seconds() - start;
     }
-    for (int i = 0; i < p->n_ops; i++)
+    for (int i = cpu->step->first_op; i < end; i++)
         if (p->ops[i].kind == OP_KV_STORE) {
             op_call call = call_of(cpu, &p->ops[i]);
             cpu_commit_window(&call);

@@ -66,10 +66,13 @@ typedef struct {
     void (*measure)(const op_call *call, carver *shared, carver *own);
 } cpu_op;
 
-extern const cpu_op cpu_input, cpu_embed, cpu_norm, cpu_route, cpu_gather, cpu_argmax; /* rows.c */
+/* rows.c */
+extern const cpu_op cpu_input, cpu_embed, cpu_norm, cpu_route, cpu_gather, cpu_argmax, cpu_add,
+    cpu_join;
+/* caches.c */
+extern const cpu_op cpu_kv_store, cpu_compress, cpu_row_store, cpu_remember, cpu_recall;
 extern const cpu_op cpu_hc_pre, cpu_hc_post;           /* streams.c */
 extern const cpu_op cpu_project, cpu_experts;          /* products.c */
-extern const cpu_op cpu_kv_store, cpu_compress;        /* caches.c */
 extern const cpu_op cpu_index_query, cpu_index_select; /* indexer.c */
 extern const cpu_op cpu_attend;                        /* attention.c */
 
@@ -88,6 +91,12 @@ static inline void *value_row(const op_call *call, value v, int row)
 static inline const step_row *row_of(const op_call *call, int row)
 {
     return &call->cpu->step->rows[row];
+}
+
+/* Whether the row comes after another of its sequence in the step. */
+static inline bool row_follows(const op_call *call, int row)
+{
+    return row > 0 && row < call->n_rows && row_of(call, row - 1)->slot == row_of(call, row)->slot;
 }
 
 static inline const rotation *rotation_of(const op_call *call, int rope, int row)

@@ -17,12 +17,15 @@ static void query_task(const void *context, int task, int thread)
     int first = task % tasks_per_row * TASK_HEADS;
     int width = value_width(call, call->op->in[0]) / q->n_heads;
     row_layout layout = row_layout_of(ROW_FP4, width, 0);
+    const rotation *turn = rotation_of(call, q->rope, row);
     for (size_t h = first; h < (size_t)MIN_OF(first + TASK_HEADS, q->n_heads); h++) {
         float *head = (float *)value_row(call, call->op->out[0], row) + h * width;
         uint8_t packed[MAX_ROW_WIDTH];
         memcpy(head, (float *)value_row(call, call->op->in[0], row) + h * width,
                width * sizeof *head);
-        floats_rotate(head, width, rotation_of(call, q->rope, row), 1);
+        floats_rotate(head, q->plain ? 2 * turn->n_pairs : width, turn, 1);
+        if (q->plain)
+            continue;
         floats_hadamard(head, width);
         row_pack(&layout, head, packed);
         row_unpack(&layout, packed, head);

@@ -12,6 +12,7 @@ enum { MIB = 1 << 20, SMALLEST_PAGE_BYTES = 4096 };
 typedef struct {
     const uint8_t *data;
     size_t size_bytes;
+    bool in_slots; /* not filled yet */
 } span;
 
 static int by_address(const void *a, const void *b)
@@ -30,8 +31,9 @@ static span *weight_spans(const plan *p, uint64_t *total_bytes)
     size_t n = 0;
     for (int i = 0; i < p->n_ops; i++) {
         const tensor *tensors[OP_MAX_OUTPUTS];
+        bool in_slots = p->ops[i].kind == OP_EXPERTS && p->ops[i].ffn.in_slots;
         for (int j = op_tensors(&p->ops[i], tensors); j-- > 0;)
-            spans[n++] = (span){tensors[j]->data, tensors[j]->size_bytes};
+            spans[n++] = (span){tensors[j]->data, tensors[j]->size_bytes, in_slots};
     }
     qsort(spans, n, sizeof *spans, by_address);
     size_t n_distinct = 0;
@@ -68,7 +70,7 @@ static bool touch_weights(const cpu_device *cpu, progress report, error *err)
         return error_no_memory(err);
     bool going = true;
     for (span *s = spans; going && s->data; s++) {
-        if (total < cpu->base.device.memory_bytes)
+        if (total < cpu->base.device.memory_bytes && !s->in_slots)
             pool_run(cpu->pool, (int)DIV_UP(s->size_bytes, MIB), touch_mebibyte, s);
         done += s->size_bytes;
         going = progress_report(report, done, total);

@@ -5,7 +5,9 @@
 
 enum {
     TASKS_PER_THREAD = 8,
-    TASK_BYTES = 512 << 10, /* of weights at most, so that threads end together */
+    TASK_BYTES = 512 << 10,      /* of weights at most, so that threads end together */
+    LEAST_PART_FLOATS = 1 << 16, /* lets a few uses read the down matrices in long runs */
+    NO_USE = -2,
     QUANTISE_COLUMNS = 8 * FAST_COLUMNS,
 };
 
@@ -33,11 +35,15 @@ static size_t quantised_bytes(int64_t n_columns)
     return (size_t)n_columns / FAST_COLUMNS * QUANTISED_BYTES;
 }
 
-static operand carve_operand(const op_call *call, const tensor *weight, int n_groups, size_t n_rows,
+static int input_width(const op_call *call)
+{
+    return value_width(call, call->op->in[0]);
+}
+
+static operand carve_operand(const op_call *call, const tensor *weight, int width, size_t n_rows,
                              carver *shared)
 {
-    operand x = {kernels_for(call, weight), weight->type, .width = (int)weight->n_columns};
-    x.width *= n_groups;
+    operand x = {kernels_for(call, weight), weight->type, .width = width};
     if (is_quantised_for(call, weight))
         x.quantised = carve(shared, n_rows, quantised_bytes(x.width));
     return x;
@@ -112,7 +118,7 @@ static void project_task(const void *context, int task, int thread)
     int end = MIN_OF(first + job->task_rows[w], (group + 1) * group_rows);
     for (; first < end; first += PANEL_ROWS) {
         product p = product_of(job->call, weight, first, &job->x[w], first_input,
-                               group * weight->n_columns);
+                               (int64_t)group * (job->x[w].width / n_groups));
         p.n_rows = MIN_OF(PANEL_ROWS, end - first);
         p.n_inputs = MIN_OF(job->task_inputs, job->call->n_rows - first_input);
         p.out_stride = (size_t)weight->n_rows;
@@ -143,7 +149,7 @@ void cpu_multiply(const op_call *call, const project_op *project, const float *x
         const tensor *weight = project->weights[w];
         job.x[w] = job.x[first_of_type(project, w)];
         if (first_of_type(project, w) == w) {
-            job.x[w] = carve_operand(call, weight, project->n_groups, (size_t)call->n_rows, shared);
+            job.x[w] = carve_operand(call, weight, input_width(call), (size_t)call->n_rows, shared);
             set_operand(call, &job.x[w], x, call->n_rows);
         }
         job.task_rows[w] = rows_per_task(call, all_bytes, weight->row_bytes);
@@ -162,7 +168,7 @@ void cpu_multiply_measure(const op_call *call, const project_op *project, carver
 {
     for (int w = 0; w < project->n_weights; w++)
         if (first_of_type(project, w) == w)
-            carve_operand(call, project->weights[w], project->n_groups, (size_t)call->n_rows,
+            carve_operand(call, project->weights[w], input_width(call), (size_t)call->n_rows,
                           shared);
     carve(own, product_scratch_bytes((int)project->weights[0]->n_columns), 1);
 }
@@ -189,36 +195,37 @@ typedef struct {
 
 typedef struct {
     const op_call *call;
-    int n_uses, n_batches;
+    int n_used, n_uses, n_batches;
     expert_batch *batches;
-    int *counts;        /* by expert */
-    int32_t *use_rows;  /* by use */
-    float *use_weights; /* by use */
-    float *hidden;      /* [n_uses][rows of gate] */
+    int *counts;       /* by expert */
+    int32_t *use_rows; /* by use */
+    int32_t *uses;     /* [n_rows][n_used]; or EXPERT_LATER, or NO_USE for an absent expert */
+    float *hidden;     /* [n_uses][rows of gate] */
     operand for_gate, for_up, for_down;
     int task_rows, tasks_per_batch;
 } experts_job;
 
 typedef struct {
     void *product_scratch;
-    float *panel; /* [n_uses][PANEL_ROWS] */
+    float *panel; /* [n_uses][PANEL_ROWS], or wider */
+    size_t n_floats;
 } experts_scratch;
 
 static experts_job carve_experts(const op_call *call, carver *shared)
 {
     const ffn_op *ffn = &call->op->ffn;
     int n_used = call->op->kind == OP_EXPERTS ? value_width(call, call->op->in[1]) : 1;
-    experts_job job = {.call = call, .n_uses = call->n_rows * n_used};
+    experts_job job = {.call = call, .n_used = n_used, .n_uses = call->n_rows * n_used};
     size_t n_uses = (size_t)job.n_uses;
     job.batches = carve(shared, n_uses, sizeof *job.batches);
     job.counts = carve(shared, (size_t)ffn->gate->n_matrices, sizeof *job.counts);
     job.use_rows = carve(shared, n_uses, sizeof *job.use_rows);
-    job.use_weights = carve(shared, n_uses, sizeof *job.use_weights);
+    job.uses = carve(shared, n_uses, sizeof *job.uses);
     job.hidden = carve(shared, n_uses * ffn->gate->n_rows, sizeof *job.hidden);
-    job.for_gate = carve_operand(call, ffn->gate, 1, (size_t)call->n_rows, shared);
+    job.for_gate = carve_operand(call, ffn->gate, input_width(call), (size_t)call->n_rows, shared);
     if (ffn->up->type != ffn->gate->type)
-        job.for_up = carve_operand(call, ffn->up, 1, (size_t)call->n_rows, shared);
-    job.for_down = carve_operand(call, ffn->down, 1, n_uses, shared);
+        job.for_up = carve_operand(call, ffn->up, input_width(call), (size_t)call->n_rows, shared);
+    job.for_down = carve_operand(call, ffn->down, (int)ffn->gate->n_rows, n_uses, shared);
     return job;
 }
 
@@ -226,33 +233,48 @@ static experts_scratch carve_experts_scratch(const experts_job *job, carver *own
 {
     const ffn_op *ffn = &job->call->op->ffn;
     int n_columns = (int)MAX_OF(ffn->gate->n_columns, ffn->down->n_columns);
-    experts_scratch scratch = {carve(own, product_scratch_bytes(n_columns), 1), NULL};
-    scratch.panel = carve(own, (size_t)job->n_uses * PANEL_ROWS, sizeof(float));
+    experts_scratch scratch = {carve(own, product_scratch_bytes(n_columns), 1), NULL, 0};
+    scratch.n_floats = MAX_OF((size_t)job->n_uses * PANEL_ROWS, LEAST_PART_FLOATS);
+    scratch.panel = carve(own, scratch.n_floats, sizeof(float));
     return scratch;
+}
+
+/* The matrix of choice i, or what stands for it in `uses`. */
+static int32_t matrix_of(const op_call *call, int i)
+{
+    const op *o = call->op;
+    if (o->kind == OP_FFN)
+        return 0;
+    int32_t id = ((const int32_t *)value_row(call, o->in[1], 0))[i];
+    if (id == EXPERT_LATER && !o->in[3])
+        return EXPERT_LATER;
+    bool is_here = id >= o->ffn.first_expert && id - o->ffn.first_expert < o->ffn.gate->n_matrices;
+    return is_here ? id - o->ffn.first_expert : NO_USE;
 }
 
 static void sort_uses(experts_job *job)
 {
-    const op_call *call = job->call;
-    bool routed = call->op->kind == OP_EXPERTS;
-    const int32_t *ids = routed ? value_row(call, call->op->in[1], 0) : NULL;
-    const float *weights = routed ? value_row(call, call->op->in[2], 0) : NULL;
-    int n_experts = (int)call->op->ffn.gate->n_matrices;
+    int n_experts = (int)job->call->op->ffn.gate->n_matrices;
+    int n_choices = job->n_uses;
     memset(job->counts, 0, n_experts * sizeof *job->counts);
-    for (int i = 0; i < job->n_uses; i++)
-        job->counts[routed ? ids[i] : 0]++;
-    for (int expert = 0, first = 0; expert < n_experts; expert++) {
+    for (int i = 0; i < n_choices; i++) {
+        job->uses[i] = matrix_of(job->call, i);
+        if (job->uses[i] >= 0)
+            job->counts[job->uses[i]]++;
+    }
+    job->n_uses = 0;
+    for (int expert = 0; expert < n_experts; expert++) {
         int n = job->counts[expert];
         if (n > 0)
-            job->batches[job->n_batches++] = (expert_batch){expert, first, n};
-        job->counts[expert] = first;
-        first += n;
+            job->batches[job->n_batches++] = (expert_batch){expert, job->n_uses, n};
+        job->counts[expert] = job->n_uses;
+        job->n_uses += n;
     }
-    for (int i = 0; i < job->n_uses; i++) {
-        int use = job->counts[routed ? ids[i] : 0]++;
-        job->use_rows[use] = i / (job->n_uses / call->n_rows);
-        job->use_weights[use] = routed ? weights[i] : 1;
-    }
+    for (int i = 0; i < n_choices; i++)
+        if (job->uses[i] >= 0) {
+            job->uses[i] = job->counts[job->uses[i]]++;
+            job->use_rows[job->uses[i]] = i / job->n_used;
+        }
 }
 
 /* Writes up to a panel of the expert's rows from `first` on, for each of its uses. The down
@@ -308,37 +330,51 @@ static void hidden_task(const void *context, int task, int thread)
     }
 }
 
-/* A task owns some columns of the result, and adds the experts to them in the order of their ids,
- * which no other row can change. */
+/* Columns `first` to `first + n` of a row's result. Each part is rounded before it is added, and
+ * they are added in the order of the row's choices, so that an OP_ADD can do the same. */
+static void finish_row(const experts_job *job, int row, float *products, size_t stride, int first,
+                       int n)
+{
+    const op_call *call = job->call;
+    const op *o = call->op;
+    float *out = (float *)value_row(call, o->out[0], row) + first;
+    if (o->in[3])
+        memcpy(out, (float *)value_row(call, o->in[3], row) + first, n * sizeof *out);
+    for (int k = 0; k < job->n_used; k++) {
+        int32_t use = job->uses[row * job->n_used + k];
+        if (use == EXPERT_LATER || (use == NO_USE && o->in[3]))
+            continue;
+        float *part = o->in[3] ? products + use * stride : out + k * o->ffn.down->n_rows;
+        if (use == NO_USE)
+            memset(part, 0, n * sizeof *part);
+        else
+            floats_scale(part, products + use * stride,
+                         o->in[2] ? ((float *)value_row(call, o->in[2], row))[k] : 1, n);
+        if (o->in[3])
+            floats_add_scaled(out, part, 1, n);
+    }
+}
+
+/* A task owns some columns of the result. */
 static void down_task(const void *context, int task, int thread)
 {
     const experts_job *job = context;
-    const op_call *call = job->call;
-    const op *o = call->op;
-    carver own = thread_scratch(call, thread);
+    const tensor *down = job->call->op->ffn.down;
+    carver own = thread_scratch(job->call, thread);
     experts_scratch scratch = carve_experts_scratch(job, &own);
-    int start = task * job->task_rows;
-    int end = MIN_OF(start + job->task_rows, (int)o->ffn.down->n_rows);
-    for (int row = 0; row < call->n_rows; row++) {
-        float *out = (float *)value_row(call, o->out[0], row) + start;
-        if (o->in[3])
-            memcpy(out, (float *)value_row(call, o->in[3], row) + start,
-                   (end - start) * sizeof *out);
-        else
-            memset(out, 0, (end - start) * sizeof *out);
-    }
-    product y = {
-        .out = scratch.panel, .out_stride = PANEL_ROWS, .scratch = scratch.product_scratch};
-    for (const expert_batch *batch = job->batches; batch < job->batches + job->n_batches; batch++)
-        for (int first = start; first < end; first += PANEL_ROWS) {
-            int n = multiply_panel(job, batch, o->ffn.down, &job->for_down, first, end, y);
-            for (int i = 0; i < batch->n_uses; i++) {
-                int use = batch->first_use + i;
-                float *out = value_row(call, o->out[0], job->use_rows[use]);
-                floats_add_scaled(out + first, y.out + (size_t)i * PANEL_ROWS,
-                                  job->use_weights[use], n);
+    int span = (int)(scratch.n_floats / MAX_OF(job->n_uses, 1) / PANEL_ROWS * PANEL_ROWS);
+    int task_end = MIN_OF((task + 1) * job->task_rows, (int)down->n_rows);
+    product y = {.out_stride = (size_t)span, .scratch = scratch.product_scratch};
+    for (int start = task * job->task_rows; start < task_end; start += span) {
+        int end = MIN_OF(start + span, task_end);
+        for (const expert_batch *b = job->batches; b < job->batches + job->n_batches; b++)
+            for (int first = start; first < end; first += PANEL_ROWS) {
+                y.out = scratch.panel + b->first_use * y.out_stride + (first - start);
+                multiply_panel(job, b, down, &job->for_down, first, end, y);
             }
-        }
+        for (int row = 0; row < job->call->n_rows; row++)
+            finish_row(job, row, scratch.panel, y.out_stride, start, end - start);
+    }
 }
 
 static void experts(const op_call *call)

@@ -16,7 +16,10 @@ static void embed(const op_call *call, int row)
     const embed_op *e = &call->op->embed;
     float *out = value_row(call, call->op->out[0], row);
     size_t width = (size_t)e->table->n_columns;
-    floats_from_row(out, e->table, row_of(call, row)->token);
+    int32_t token = row_of(call, row)->token;
+    if (call->op->in[0] && row_follows(call, row))
+        token = MAX_OF(*(int32_t *)value_row(call, call->op->in[0], row - 1), 0);
+    floats_from_row(out, e->table, token);
     for (int copy = 1; copy < e->n_copies; copy++)
         memcpy(out + copy * width, out, width * sizeof *out);
 }
@@ -25,6 +28,32 @@ static void norm(const op_call *call, int row)
 {
     const op *o = call->op;
     floats_norm(value_row(call, o->out[0], row), value_row(call, o->in[0], row), &o->norm);
+}
+
+static void add(const op_call *call, int row)
+{
+    const op *o = call->op;
+    int width = value_width(call, o->out[0]);
+    float *out = value_row(call, o->out[0], row);
+    const float *addends = value_row(call, o->in[1], row);
+    memcpy(out, value_row(call, o->in[0], row), width * sizeof *out);
+    for (int first = 0; first < value_width(call, o->in[1]); first += width)
+        floats_add_scaled(out, addends + first, 1, width);
+}
+
+static void join(const op_call *call, int row)
+{
+    const op *o = call->op;
+    float *out = value_row(call, o->out[0], row);
+    for (int i = 0; i < OP_MAX_INPUTS && o->in[i]; i++) {
+        const float *x = value_row(call, o->in[i], row);
+        int width = value_width(call, o->in[i]) / o->join.n_runs;
+        float share = 1 / (float)o->join.n_runs;
+        floats_scale(out, x, share, width);
+        for (int run = 1; run < o->join.n_runs; run++)
+            floats_add_scaled(out, x + (size_t)run * width, share, width);
+        out += width;
+    }
 }
 
 static void gather(const op_call *call, int output)
@@ -48,9 +77,9 @@ static void argmax(const op_call *call, int row)
     *(int32_t *)value_row(call, call->op->out[0], row) = finite ? best : -1;
 }
 
-static float affinity(float score)
+static float affinity(const route_op *r, float score)
 {
-    return sqrtf(score > 20 ? score : log1pf(expf(score)));
+    return r->sigmoid ? sigmoid(score) : sqrtf(score > 20 ? score : log1pf(expf(score)));
 }
 
 /* Overwrites the merits. A chosen expert's becomes NaN, which no comparison picks. */
@@ -90,12 +119,12 @@ static void route_row(const void *context, int row, int thread)
         if (r->bias)
             floats_from_row(merits, r->bias, 0);
         for (int e = 0; e < n_experts; e++)
-            merits[e] = affinity(scores[e]) + (r->bias ? merits[e] : 0);
+            merits[e] = affinity(r, scores[e]) + (r->bias ? merits[e] : 0);
         choose_best(merits, n_experts, ids, r->n_used);
     }
     float sum = 0;
     for (int k = 0; k < r->n_used; k++) {
-        weights[k] = affinity(scores[ids[k]]);
+        weights[k] = affinity(r, scores[ids[k]]);
         sum += weights[k];
     }
     floats_scale(weights, weights, r->scale / (sum + 1e-20F), r->n_used);
@@ -115,6 +144,8 @@ static void measure_route(const op_call *call, carver *shared, carver *own)
 const cpu_op cpu_input = {.run_row = input};
 const cpu_op cpu_embed = {.run_row = embed};
 const cpu_op cpu_norm = {.run_row = norm};
+const cpu_op cpu_add = {.run_row = add};
+const cpu_op cpu_join = {.run_row = join};
 const cpu_op cpu_gather = {.run_row = gather};
 const cpu_op cpu_argmax = {.run_row = argmax};
 const cpu_op cpu_route = {.run = route, .measure = measure_route};

@@ -59,7 +59,8 @@ static void pre_row(const void *context, int row, int thread)
     floats_scale(x, streams, sigmoid(m[0]) + pre->hc_eps, width);
     for (size_t i = 1; i < N; i++)
         floats_add_scaled(x, streams + i * width, sigmoid(m[i]) + pre->hc_eps, width);
-    floats_norm(x, x, &pre->norm);
+    if (pre->norm.weight)
+        floats_norm(x, x, &pre->norm);
 
     if (call->op->out[1] == NO_VALUE)
         return;

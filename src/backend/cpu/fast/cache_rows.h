@@ -12,6 +12,11 @@ static void unpack_row(const row_layout *layout, const uint8_t *row, float *valu
 {
     typedef int8_t codes_vector __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
     int n_codes = layout->width - layout->n_rotary;
+    if (layout->format == ROW_F16 && layout->width % LANES == 0) {
+        for (size_t i = 0; i < (size_t)layout->width; i += LANES)
+            v_store(values + i, v_from_halves(row + 2 * i));
+        return;
+    }
     if (layout->format != ROW_FP8 || n_codes % FP8_BLOCK != 0) {
         row_unpack(layout, row, values);
         return;
