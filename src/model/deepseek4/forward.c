@@ -29,7 +29,8 @@ static value attention(plan *p, const v4_shape *s, const v4_attention *w, int ro
         index_select_op select = {.n_heads = s->n_index_heads, .top_k = s->index_top_k};
         select.keys =
             op_compress(p, key->ape, key->norm, rope, ROW_FP4, part[KEY_KV], part[KEY_GATE]);
-        value queries = op_index_query(p, (index_query_op){s->n_index_heads, rope}, index_heads);
+        value queries = op_index_query(
+            p, (index_query_op){.n_heads = s->n_index_heads, .rope = rope}, index_heads);
         /* The model scales the head weights by a positive constant, which changes no ranking. */
         selection = op_index_select(p, select, queries, part[HEAD_WEIGHTS]);
     }
