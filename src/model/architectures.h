@@ -1,9 +1,18 @@
+/* One entry for each folder beside this file. */
 #ifndef RORQUAL_MODEL_ARCHITECTURES_H
 #define RORQUAL_MODEL_ARCHITECTURES_H
 
 #include "model/model.h"
 
-/* Each fills in the sizes and the plan of a model whose file and architecture are set. */
-bool deepseek4_describe(model *m, error *err);
+typedef struct architecture {
+    const char *name;
+    /* Fills in the model's sizes, and its `weights`, which free() releases. */
+    bool (*describe)(model *m, error *err);
+    /* `support` is NULL for the drafter in the model's own file. */
+    bool (*bind_drafter)(model *m, const gguf *support, error *err);
+    void (*forward)(const model *m, plan *p);
+} architecture;
+
+extern const architecture deepseek4_architecture, glm_architecture;
 
 #endif

@@ -2,35 +2,34 @@
 
 #include "base/util.h"
 #include "model/architectures.h"
+#include "plan/build.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-static const struct {
-    const char *name;
-    bool (*describe)(model *m, error *err);
-} architectures[] = {{"deepseek4", deepseek4_describe}};
+static const architecture *const architectures[] = {&deepseek4_architecture, &glm_architecture};
 
 static bool describe(model *m, error *err)
 {
-    gguf_string architecture, name;
-    if (!gguf_text(gguf_find(m->file, "general.architecture"), &architecture))
+    gguf_string declared, name;
+    if (!gguf_text(gguf_find(m->file, "general.architecture"), &declared))
         return error_set(err, ERR_BAD_MODEL,
-                         "%s does not name its architecture; use a whole DeepSeek V4 file",
+                         "%s does not name its declared; use a whole DeepSeek V4 or GLM 5.2 file",
                          m->file->path);
     if (!gguf_text(gguf_find(m->file, "general.name"), &name))
-        name = architecture;
+        name = declared;
     gguf_string_show(name, m->name, sizeof m->name);
     for (size_t i = 0; i < COUNT_OF(architectures); i++)
-        if (gguf_string_is(architecture, architectures[i].name)) {
-            m->architecture = architectures[i].name;
-            return architectures[i].describe(m, err);
+        if (gguf_string_is(declared, architectures[i]->name)) {
+            m->kind = architectures[i];
+            m->architecture = m->kind->name;
+            return m->kind->describe(m, err) && model_plan(m, &m->plan, err);
         }
     char shown[64];
     return error_set(err, ERR_UNSUPPORTED,
                      "%s holds a model of architecture \"%s\", which rorqual does not run; use a "
-                     "DeepSeek V4 Flash or PRO file",
-                     m->file->path, gguf_string_show(architecture, shown, sizeof shown));
+                     "DeepSeek V4 or GLM 5.2 file",
+                     m->file->path, gguf_string_show(declared, shown, sizeof shown));
 }
 
 bool model_open(const char *path, model **out, error *err)
@@ -57,11 +56,59 @@ bool model_from_file(gguf *file, model **out, error *err)
     return true;
 }
 
+bool model_plan(const model *m, plan *out, error *err)
+{
+    *out = (plan){0};
+    m->kind->forward(m, out);
+    return plan_finish(out, err);
+}
+
+static bool replan(model *m, bool drafts, error *err)
+{
+    plan rebuilt;
+    m->drafts = drafts;
+    if (!model_plan(m, &rebuilt, err)) {
+        m->drafts = !drafts;
+        plan_free(&rebuilt);
+        return false;
+    }
+    plan_free(&m->plan);
+    m->plan = rebuilt;
+    return true;
+}
+
+bool model_add_drafter(model *m, const char *path, error *err)
+{
+    if (m->drafts)
+        return error_set(err, ERR_INPUT, "%s has a drafter already", m->name);
+    if (!path && !m->has_own_drafter)
+        return error_set(err, ERR_UNSUPPORTED, "%s holds no drafter", m->file->path);
+    gguf *support = NULL;
+    if ((path && !gguf_open(path, &support, err)) || !m->kind->bind_drafter(m, support, err) ||
+        !replan(m, true, err)) {
+        gguf_close(support);
+        return false;
+    }
+    m->draft_file = support;
+    return true;
+}
+
+bool model_drop_drafter(model *m, error *err)
+{
+    if (m->drafts && !replan(m, false, err))
+        return false;
+    gguf_close(m->draft_file);
+    m->draft_file = NULL;
+    return true;
+}
+
 void model_close(model *m)
 {
     if (!m)
         return;
     plan_free(&m->plan);
+    free(m->weights);
+    gguf_close(m->draft_file);
     gguf_close(m->file);
     free(m);
 }

@@ -14,7 +14,9 @@ typedef struct model {
     int max_context_tokens;
     int n_layers, width, n_heads, n_experts, n_experts_used;
     plan plan;
-    gguf *draft_file; /* if the drafter has one */
+    bool has_own_drafter; /* in its file */
+    bool drafts;          /* a drafter was added */
+    gguf *draft_file;     /* if the drafter has one */
     /* The architecture's own. */
     const struct architecture *kind;
     void *weights;
@@ -26,8 +28,9 @@ bool model_from_file(gguf *file, model **out, error *err);
 /* Before any engine is opened: gives the plan a drafter, from a support file, or with NULL from the
  * model's own file. On failure the model is as it was. */
 bool model_add_drafter(model *m, const char *path, error *err);
-bool model_has_own_drafter(const model *m);
-/* Builds the plan of the model and its drafter. */
+/* Also before any engine is opened. */
+bool model_drop_drafter(model *m, error *err);
+/* Builds the plan of the model and its drafter. plan_free() is due either way. */
 bool model_plan(const model *m, plan *out, error *err);
 void model_close(model *m); /* takes NULL */
 

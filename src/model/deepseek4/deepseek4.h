@@ -68,5 +68,8 @@ typedef struct {
 void v4_bind_layer(binder *b, const v4_shape *shape, v4_layer_kind kind, v4_layer *layer);
 /* STEM_fn, STEM_scale and STEM_base, and the norm of that whole name. */
 hc_pre_op v4_bind_head(binder *b, const v4_shape *shape, const char *stem, const char *norm_name);
+/* With `block_window`, the step's rows go into that ring, and all see each other. */
+value v4_layer_forward(plan *p, const v4_shape *s, const v4_layer *w, int rope,
+                       const ring_cache *block_window, value streams);
 
 #endif

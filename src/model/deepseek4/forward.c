@@ -1,12 +1,19 @@
 /* DeepSeek V4's forward pass. Neighbouring ops that do not depend on each other may overlap on a
  * GPU, so the order within a layer is chosen for that. */
 #include "model/architectures.h"
-#include "model/deepseek4/deepseek4.h"
+#include "model/deepseek4/dspark.h"
 #include "plan/build.h"
 
 #include <stdlib.h>
 
-static value attention(plan *p, const v4_shape *s, const v4_attention *w, int rope, value x)
+typedef struct {
+    v4_shape shape;
+    v4_weights weights;
+    dspark_weights drafter;
+} v4_model;
+
+static value attention(plan *p, const v4_shape *s, const v4_attention *w, int rope,
+                       const ring_cache *block_window, value x)
 {
     enum { Q, KV, POOL_KV, POOL_GATE, KEY_KV, KEY_GATE, HEAD_WEIGHTS, N_PARTS };
     const v4_compressor *pool = &w->compressor, *key = &w->index_compressor;
@@ -19,7 +26,11 @@ static value attention(plan *p, const v4_shape *s, const v4_attention *w, int ro
     value index_heads = w->index_q_b ? op_project(p, w->index_q_b, low_query) : NO_VALUE;
 
     attend_op attend = {.sinks = w->sinks, .n_heads = s->n_heads, .eps = s->eps, .rope = rope};
-    attend.window = op_kv_store(p, w->kv_norm, rope, s->window_tokens, part[KV]);
+    attend.sees_ahead = block_window != NULL;
+    if (block_window)
+        op_kv_store_into(p, (kv_store_op){w->kv_norm, rope, *block_window}, part[KV]);
+    attend.window =
+        block_window ? *block_window : op_kv_store(p, w->kv_norm, rope, s->window_tokens, part[KV]);
     if (pool->kv)
         attend.compressed =
             op_compress(p, pool->ape, pool->norm, rope, ROW_FP8, part[POOL_KV], part[POOL_GATE]);
@@ -47,51 +58,65 @@ static value experts(plan *p, const v4_experts *w, value x)
     return op_experts(p, w->routed, choice, x, shared);
 }
 
-static value layer(plan *p, const v4_shape *s, const v4_layer *w, int rope, value streams)
+value v4_layer_forward(plan *p, const v4_shape *s, const v4_layer *w, int rope,
+                       const ring_cache *block_window, value streams)
 {
     hc_input in = op_hc_pre(p, w->before_attention, streams);
-    streams = op_hc_post(p, streams, attention(p, s, &w->attention, rope, in.x), in.mix);
+    streams =
+        op_hc_post(p, streams, attention(p, s, &w->attention, rope, block_window, in.x), in.mix);
     in = op_hc_pre(p, w->before_experts, streams);
     return op_hc_post(p, streams, experts(p, &w->experts, in.x), in.mix);
 }
 
-static bool forward(plan *p, const v4_shape *s, const v4_weights *w, error *err)
+static void forward(const model *m, plan *p)
 {
+    const v4_model *v4 = m->weights;
+    const v4_shape *s = &v4->shape;
+    const v4_weights *w = &v4->weights;
+    value after_layer[V4_MAX_LAYERS];
     int plain = plan_add_rope(p, &s->plain_rope);
     int stretched = plan_add_rope(p, &s->stretched_rope);
     p->layer = -1;
     value streams = op_embed(p, (embed_op){w->embedding, HC_STREAMS});
     for (int i = 0; i < s->n_layers; i++) {
         p->layer = i;
-        streams = layer(p, s, &w->layers[i], s->ratio[i] ? stretched : plain, streams);
+        streams =
+            v4_layer_forward(p, s, &w->layers[i], s->ratio[i] ? stretched : plain, NULL, streams);
+        after_layer[i] = streams;
     }
     p->layer = -1;
     value x = op_hc_pre(p, w->head, op_gather(p, streams)).x;
     p->logits = plan_keep(p, op_project(p, w->output, x));
     p->best_token = plan_keep(p, op_argmax(p, p->logits));
-    return plan_finish(p, err);
+    if (m->drafts)
+        dspark_forward(p, s, w, &v4->drafter, plain, after_layer);
 }
 
-bool deepseek4_describe(model *m, error *err)
+static bool describe(model *m, error *err)
 {
+    v4_model *v4 = m->weights = calloc(1, sizeof *v4);
+    if (!v4)
+        return error_no_memory(err);
+    const v4_shape *s = &v4->shape;
     binder b = {.file = m->file, .architecture = m->architecture};
-    v4_shape shape;
-    v4_read_shape(&b, &shape);
+    v4_read_shape(&b, &v4->shape);
     if (!binder_finish(&b, err))
         return false;
-    m->n_vocab = shape.n_vocab;
-    m->max_context_tokens = shape.max_context_tokens;
-    m->n_layers = shape.n_layers;
-    m->width = shape.width;
-    m->n_heads = shape.n_heads;
-    m->n_experts = shape.n_experts;
-    m->n_experts_used = shape.n_experts_used;
-
-    v4_weights *weights = calloc(1, sizeof *weights);
-    if (!weights)
-        return error_no_memory(err);
-    v4_bind_weights(&b, &shape, weights);
-    bool ok = binder_finish(&b, err) && forward(&m->plan, &shape, weights, err);
-    free(weights);
-    return ok;
+    m->n_vocab = s->n_vocab;
+    m->max_context_tokens = s->max_context_tokens;
+    m->n_layers = s->n_layers;
+    m->width = s->width;
+    m->n_heads = s->n_heads;
+    m->n_experts = s->n_experts;
+    m->n_experts_used = s->n_experts_used;
+    v4_bind_weights(&b, s, &v4->weights);
+    return binder_finish(&b, err);
 }
+
+static bool bind_drafter(model *m, const gguf *support, error *err)
+{
+    v4_model *v4 = m->weights;
+    return dspark_bind(support, &v4->shape, m->name, &v4->drafter, err);
+}
+
+const architecture deepseek4_architecture = {"deepseek4", describe, bind_drafter, forward};

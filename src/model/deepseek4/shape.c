@@ -16,18 +16,6 @@ enum {
     GATING_ROOT_OF_SOFTPLUS = 4,
 };
 
-/* Angles reach a million radians, so the last bit of a frequency shows. Each step here is rounded
- * to float32 as in DeepSeek's own code. */
-static rope_table plain_rope(int n_pairs, float base)
-{
-    rope_table table = {.n_pairs = n_pairs};
-    for (int i = 0; i < n_pairs; i++) {
-        double exponent = (float)i / (float)n_pairs;
-        table.frequency[i] = 1 / (float)pow(base, exponent);
-    }
-    return table;
-}
-
 /* The pair that turns `n_turns` times over the context that the model was first trained on. */
 static double pair_turning(double n_turns, int n_pairs, double base, int context_tokens)
 {
@@ -44,7 +32,7 @@ static rope_table stretched_rope(binder *b, int n_pairs)
     float slow = bind_number(b, "rope.scaling.yarn_beta_slow", 1e-3, 1e6);
     float low = (float)fmax(floor(pair_turning(fast, n_pairs, base, context)), 0);
     float high = (float)fmin(ceil(pair_turning(slow, n_pairs, base, context)), 2 * n_pairs - 1);
-    rope_table table = plain_rope(n_pairs, base);
+    rope_table table = rope_table_of(n_pairs, base);
     for (int i = 0; i < n_pairs; i++) {
         float smooth = 1 - fminf(fmaxf(((float)i - low) / fmaxf(high - low, 0.001F), 0), 1);
         /* Volatile, so that no compiler fuses a product into the sum. */
@@ -68,7 +56,7 @@ static void read_attention(binder *b, v4_shape *s)
     s->index_top_k = bind_integer(b, "attention.indexer.top_k", 1, MAX_WIDTH);
     bind_constant(b, "attention.head_count_kv", 1);
     int n_rotary = bind_integer(b, "rope.dimension_count", 2, 2 * ROPE_MAX_PAIRS);
-    s->plain_rope = plain_rope(n_rotary / 2, bind_number(b, "rope.freq_base", 2, 1e12));
+    s->plain_rope = rope_table_of(n_rotary / 2, bind_number(b, "rope.freq_base", 2, 1e12));
     s->stretched_rope = stretched_rope(b, n_rotary / 2);
     if (b->n_problems > 0)
         return;

@@ -1,0 +1,27 @@
+/* DSpark, DeepSeek V4's drafter: a few more layers, in a file of their own, that propose a block of
+ * tokens from the main model's last states. */
+#ifndef RORQUAL_MODEL_DEEPSEEK4_DSPARK_H
+#define RORQUAL_MODEL_DEEPSEEK4_DSPARK_H
+
+#include "model/deepseek4/deepseek4.h"
+
+enum { DSPARK_MAX_STAGES = 8, DSPARK_MAX_TAPS = OP_MAX_INPUTS };
+
+typedef struct {
+    int n_stages, n_taps, block_rows, noise_token;
+    int tapped_layers[DSPARK_MAX_TAPS];
+    const tensor *tap_merge, *markov_in, *markov_out, *confidence;
+    norm_op tap_norm;
+    hc_pre_op head;
+    v4_layer stages[DSPARK_MAX_STAGES];
+} dspark_weights;
+
+bool dspark_bind(const gguf *support, const v4_shape *shape, const char *model_name,
+                 dspark_weights *out, error *err);
+
+/* Ends the main pass with the rows that the stages attend to, and adds the drafter's pass.
+ * `streams` has the residual streams after each main layer. */
+void dspark_forward(plan *p, const v4_shape *shape, const v4_weights *base, const dspark_weights *w,
+                    int rope, const value *streams);
+
+#endif
