@@ -74,7 +74,7 @@ typedef bool rorqual_callback(void *user, const rorqual_event *event);
 
 typedef struct {
     size_t size;
-    const char *model_path;
+    const char *model_path;   /* a GGUF file, "demo", or a name that `rorqual pull` has fetched */
     const char *backend;      /* "auto", "cpu", "cuda" or "metal" */
     const char *revision;     /* of the prompt format: "auto", "0731" or "preview" */
     const char *cache_folder; /* keeps processed prompts between runs */

@@ -37,9 +37,11 @@ find_missing() {
     has_header xxhash.h || lack libxxhash-dev xxhash
     has_header event2/http.h || lack libevent-dev libevent
     [ "$level" != test ] || has_header cmocka.h || lack libcmocka-dev cmocka
-    # Line editing is optional, so its absence alone stops nothing.
+    # Line editing and downloads are optional, so their absence alone stops nothing.
     if [ -n "$missing" ] || [ "$action" = install ]; then
         has_header histedit.h || lack libedit-dev ""
+        has_header curl/curl.h || lack libcurl4-openssl-dev ""
+        has_header openssl/evp.h || lack libssl-dev ""
     fi
 }
 

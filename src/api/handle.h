@@ -7,6 +7,7 @@
 #include "rorqual.h"
 
 struct rorqual {
+    buffer model_path, drafter_path;
     model *model;
     chat_template chat;
     token_index *index;

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/util.h"
+#include "hub/store.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -74,6 +75,9 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
         return error_set(err, ERR_INPUT, "model_path is not set");
     if (o.context_tokens < 0 || o.chunk_tokens < 0 || o.n_threads < 0)
         return error_set(err, ERR_INPUT, "a count of tokens or threads is negative");
+    if (!store_find(o.model_path, &r->model_path, err))
+        return false;
+    bool has_drafter = store_find_drafter(r->model_path.data, &r->drafter_path);
     r->callback = o.callback;
     r->user = o.user;
     engine_options running = {
@@ -82,6 +86,7 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
         .context_tokens = o.context_tokens,
         .memory_bytes = o.memory_bytes,
         .prefill_rows = o.chunk_tokens,
+        .draft_found = has_drafter ? r->drafter_path.data : NULL,
         .loading = {report_loading, r},
     };
     scheduler_options caching = {
@@ -91,8 +96,8 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
         .warn_context = r,
     };
     double start = clock_seconds();
-    if (!model_open(o.model_path, &r->model, err) ||
-        !chat_template_open(r->model->file, o.model_path, o.revision, &r->chat, err) ||
+    if (!model_open(r->model_path.data, &r->model, err) ||
+        !chat_template_open(r->model->file, r->model_path.data, o.revision, &r->chat, err) ||
         !token_index_open(&r->chat, r->model->n_vocab, &r->index, err) ||
         !engine_open(r->model, &running, &r->engine, err) ||
         !scheduler_open(r->engine, &caching, &r->scheduler, err))
@@ -129,5 +134,7 @@ void rorqual_close(rorqual *r)
     token_index_close(r->index);
     chat_template_close(&r->chat);
     model_close(r->model);
+    buffer_free(&r->model_path);
+    buffer_free(&r->drafter_path);
     free(r);
 }

@@ -1,5 +1,6 @@
 #include "base/util.h"
 #include "cli/core/commands.h"
+#include "cli/core/startup.h"
 
 #include <errno.h>
 #include <string.h>
@@ -24,6 +25,8 @@ static const command commands[] = {
      "answer a prompt, or chat when there is none (the default command)"},
     {"serve", COMMAND_SERVE, FULL_BUILD(serve_command), "-m MODEL [options]",
      "serve the OpenAI and Anthropic APIs"},
+    {"pull", COMMAND_PULL, FULL_BUILD(pull_command), "[NAME | OWNER/REPO:FILE] [options]",
+     "download a model, or list them and what fits this machine"},
     {"inspect", COMMAND_INSPECT, inspect_command, "-m MODEL [options]",
      "show a model's shape, weight types and memory plan"},
     {"bench", COMMAND_BENCH, bench_command, "-m MODEL [options]",
@@ -61,7 +64,7 @@ static const command *find_command(const char *name)
     return NULL;
 }
 
-static bool run(const command *c, bool named, const options *o, error *err)
+static bool run(const command *c, bool named, options *o, error *err)
 {
     if (o->help)
         print_help(c, named);
@@ -70,7 +73,7 @@ static bool run(const command *c, bool named, const options *o, error *err)
     else if (!c->run)
         return error_set(err, ERR_UNSUPPORTED, "this build has no %s command; `make` builds it",
                          c->name);
-    else if (!c->run(o, err))
+    else if (!startup_find_files(o, err) || !c->run(o, err))
         return false;
     return (fflush(stdout) == 0 && !ferror(stdout)) ||
            error_set(err, ERR_IO, "cannot write to standard output: %s", strerror(errno));

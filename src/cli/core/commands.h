@@ -11,6 +11,7 @@ bool selftest_command(const options *o, error *err);
 
 /* Not in the core build. */
 bool chat_command(const options *o, error *err);
+bool pull_command(const options *o, error *err);
 bool render_command(const options *o, error *err);
 bool serve_command(const options *o, error *err);
 bool tokenize_command(const options *o, error *err);

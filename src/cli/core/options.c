@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 #include "cli/core/option_table.h"
+#include "hub/store.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -121,17 +122,32 @@ static bool find_option(command_id command, span name, const option_row **out, e
     return error_set(err, ERR_INPUT, "unknown option %.*s", (int)name.size, name.data);
 }
 
-bool options_take_model(command_id command)
+static bool takes_model(command_id command)
 {
     const option_row *row;
     error ignored;
     return find_option(command, span_of("--model"), &row, &ignored);
 }
 
+static bool choose_model(command_id command, options *o, error *err)
+{
+    static buffer last_pulled;
+    if (o->model || !takes_model(command))
+        return true;
+    if (!store_read_default(&last_pulled))
+        return error_set(err, ERR_INPUT,
+                         "no model was named, and none has been pulled; add -m MODEL.gguf, try -m "
+                         "demo, or see `rorqual pull`");
+    o->model = last_pulled.data;
+    return true;
+}
+
 static bool check_together(command_id command, const options *o, error *err)
 {
-    if (!o->model && options_take_model(command))
-        return error_set(err, ERR_INPUT, "no model was named; add -m MODEL.gguf");
+    if (command == COMMAND_PULL && o->argument &&
+        (o->memory_bytes || strcmp(o->backend, "auto") != 0))
+        return error_set(err, ERR_INPUT,
+                         "--memory and --backend apply to the list, not to a download");
     if (o->prompt && o->prompt_file)
         return error_set(err, ERR_INPUT, "give a prompt or --prompt-file, not both");
     if (o->nothink && (o->think || o->think_max || o->effort))
@@ -194,7 +210,8 @@ bool options_parse(command_id command, int n_arguments, char **arguments, option
                          out->argument);
     if (command == COMMAND_CHAT && out->argument)
         out->prompt = out->argument;
-    return out->help || out->version || out->generate || check_together(command, out, err);
+    return out->help || out->version || out->generate ||
+           (choose_model(command, out, err) && check_together(command, out, err));
 }
 
 void options_print_help(command_id command, FILE *out)

@@ -39,6 +39,7 @@ typedef struct {
     const char *generate;
     const char *argument; /* what came without an option: a prompt, a name or a folder */
     const char *model, *revision, *backend, *draft;
+    const char *draft_found; /* by startup_find_files() */
     int context_tokens, n_threads;
     uint64_t memory_bytes;
     const char *kv_disk_dir;
@@ -72,8 +73,6 @@ typedef struct {
 
 /* Reads the arguments that follow the command's name. An error is wrong usage: exit status 2. */
 bool options_parse(command_id command, int n_arguments, char **arguments, options *out, error *err);
-
-bool options_take_model(command_id command);
 
 void options_print_help(command_id command, FILE *out);
 

@@ -7,6 +7,7 @@
 /* Starts with a label and zeros. It erases itself when the work is done, and can be used again. */
 typedef struct {
     const char *label;
+    bool counts_bytes; /* then it shows the amount and the speed too */
     double started, next_draw;
     uint64_t done_at_start;
     bool on_screen;

@@ -2,6 +2,20 @@
 
 #include "base/clock.h"
 #include "cli/core/progress_bar.h"
+#include "hub/store.h"
+
+bool startup_find_files(options *o, error *err)
+{
+    static buffer model_path, drafter_path;
+    if (!o->model)
+        return true;
+    if (!store_find(o->model, &model_path, err))
+        return false;
+    o->model = model_path.data;
+    if (store_find_drafter(o->model, &drafter_path))
+        o->draft_found = drafter_path.data;
+    return true;
+}
 
 engine_options startup_engine_options(const options *o)
 {
@@ -12,6 +26,7 @@ engine_options startup_engine_options(const options *o)
         .context_tokens = o->context_tokens,
         .memory_bytes = o->memory_bytes,
         .prefill_rows = o->chunk,
+        .draft_found = o->draft_found,
     };
 }
 
@@ -44,13 +59,4 @@ bool startup_open_engine(const model *m, engine_options settings, engine **out, 
             size_show(m->file->size_bytes).text, memory->backend, memory->device.description,
             engine_context_tokens(*out), clock_seconds() - start);
     return true;
-}
-
-size_text size_show(uint64_t bytes)
-{
-    size_text out;
-    int power = bytes >> 30 ? 3 : bytes >> 20 ? 2 : 1;
-    snprintf(out.text, sizeof out.text, "%.1f %ciB", (double)bytes / (double)(1 << 10 * power),
-             " KMG"[power]);
-    return out;
 }

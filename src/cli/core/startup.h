@@ -2,8 +2,12 @@
 #ifndef RORQUAL_CLI_CORE_STARTUP_H
 #define RORQUAL_CLI_CORE_STARTUP_H
 
+#include "base/size_text.h"
 #include "cli/core/options.h"
 #include "engine/scheduler.h"
+
+/* Turns names such as q2 into paths, which last until the next call. */
+bool startup_find_files(options *o, error *err);
 
 engine_options startup_engine_options(const options *o);
 
@@ -12,12 +16,5 @@ scheduler_options startup_scheduler_options(const options *o);
 
 /* engine_open() with a progress bar, and a line that names the model and the device. */
 bool startup_open_engine(const model *m, engine_options settings, engine **out, error *err);
-
-typedef struct {
-    char text[24];
-} size_text;
-
-/* Such as "80.8 GiB". */
-size_text size_show(uint64_t bytes);
 
 #endif

@@ -1,0 +1,125 @@
+#include "hub/catalogue.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#define DEEPSEEK(name) "antirez/deepseek-v4-gguf:DeepSeek-V4-" name ".gguf"
+#define GLM(name) "antirez/GLM-5.2-GGUF:GLM-5.2-UD-" name ".gguf"
+#define FLASH_DENSE_BYTES 8806720000
+#define GLM_DENSE_BYTES 21041000000
+
+/* The sizes serve only the list. A download takes its size and digest from the hub. */
+const catalogue_entry catalogue[] = {
+    {"q2", DEEPSEEK("Flash-IQ2XXS-w2Q2K-AProjQ8-SExpQ8-OutQ8-chat-v2-imatrix-0731"), 86720111488,
+     FLASH_DENSE_BYTES, "DeepSeek V4 Flash, 2-bit experts"},
+    {"q2-q4",
+     DEEPSEEK("Flash-Layers37-42Q4KExperts-OtherExpertLayersIQ2XXSGateUp-Q2KDown-AProjQ8-SExpQ8-"
+              "OutQ8-chat-v2-imatrix-fixed-0731"),
+     97591747456, FLASH_DENSE_BYTES, "Flash, 4 bits in the last six layers"},
+    {"mxfp4",
+     DEEPSEEK("Flash-MXFP4Experts-F16HC-F16Compressor-F16Indexer-Q8Attn-Q8Shared-Q8Out-chat-v2-"
+              "mxfp4-0731"),
+     155976458848, FLASH_DENSE_BYTES, "Flash, the original FP4 experts"},
+    {"q4",
+     DEEPSEEK("Flash-Q4KExperts-F16HC-F16Compressor-F16Indexer-Q8Attn-Q8Shared-Q8Out-chat-v2-"
+              "imatrix-0731"),
+     164633502592, FLASH_DENSE_BYTES, "Flash, 4-bit experts"},
+    {"dspark", DEEPSEEK("Flash-DSpark-support-0731"), 5989114272, 0,
+     "the drafter for the four above"},
+    {"pro-q2", DEEPSEEK("Pro-IQ2XXS-w2Q2K-AProjQ8-SExpQ8-OutQ8-Instruct-imatrix-0813"),
+     464627334560, 29422000000, "DeepSeek V4 PRO, 2-bit experts"},
+    {"glm-iq2", GLM("IQ2_XXS_RoutedIQ2XXS_blk78Q2K"), 211075856448, GLM_DENSE_BYTES,
+     "GLM 5.2, IQ2_XXS experts"},
+    {"glm-q2", GLM("Q2_K_RoutedQ2K"), 262036650048, GLM_DENSE_BYTES, "GLM 5.2, Q2_K experts"},
+    {"glm-q4", GLM("Q4_K_RoutedQ4K"), 434170886208, GLM_DENSE_BYTES, "GLM 5.2, Q4_K experts"},
+    {"glm-q4-xl", "unsloth/GLM-5.2-GGUF:UD-Q4_K_XL/GLM-5.2-UD-Q4_K_XL-00001-of-00011.gguf",
+     467289111904, GLM_DENSE_BYTES, "GLM 5.2, 4 to 6 bits, in 11 files"},
+    {0},
+};
+
+/* No key in either file records that they belong together, so the name must tell. */
+const char *catalogue_drafter(const char *file_name)
+{
+    static const char family[] = "DeepSeek-V4-Flash-";
+    return strncasecmp(file_name, family, strlen(family)) == 0 && strstr(file_name, "0731")
+               ? "dspark"
+               : NULL;
+}
+
+/* Whether each part between slashes is a file's name, with no way up and nothing to escape. */
+static bool is_plain_path(const char *path)
+{
+    for (const char *at = path; *at; at++)
+        if (iscntrl((unsigned char)*at) || *at == '\\')
+            return false;
+    for (;; path++) {
+        size_t length = strcspn(path, "/");
+        if (length <= 2 && strspn(path, ".") == length)
+            return false;
+        path += length;
+        if (!*path)
+            return true;
+    }
+}
+
+static bool is_repository(const char *name)
+{
+    for (const char *at = name; *at; at++)
+        if (!isalnum((unsigned char)*at) && !strchr("-_./", *at))
+            return false;
+    return is_plain_path(name) && strchr(name, '/') && strchr(name, '/') == strrchr(name, '/');
+}
+
+static const char shard_pattern[] = "-#####-of-#####.gguf";
+enum { SHARD_BYTES = sizeof shard_pattern - 1, SHARD_COUNT_OFFSET = 10 };
+
+/* Where the name's shard numbers start, or NULL. */
+static char *shard_suffix(char *file)
+{
+    if (strlen(file) < SHARD_BYTES)
+        return NULL;
+    char *suffix = file + strlen(file) - SHARD_BYTES;
+    for (int i = 0; i < SHARD_BYTES; i++)
+        if (shard_pattern[i] == '#' ? !isdigit((unsigned char)suffix[i])
+                                    : suffix[i] != shard_pattern[i])
+            return NULL;
+    return suffix;
+}
+
+hub_source hub_source_shard(const hub_source *source, int index)
+{
+    hub_source shard = *source;
+    char *suffix = shard_suffix(shard.file), number[16];
+    if (suffix)
+        memcpy(suffix, number, (size_t)snprintf(number, sizeof number, "-%05d", index + 1));
+    return shard;
+}
+
+bool hub_source_parse(const char *name, hub_source *out, error *err)
+{
+    *out = (hub_source){0};
+    for (const catalogue_entry *e = catalogue; e->name; e++)
+        if (strcasecmp(name, e->name) == 0 || strcmp(name, e->source) == 0)
+            out->entry = e;
+    const char *source = out->entry ? out->entry->source : name, *colon = strchr(source, ':');
+    if (!colon)
+        return error_set(err, ERR_INPUT,
+                         "'%s' is neither a name that `rorqual pull` lists nor OWNER/REPO:FILE",
+                         name);
+    if (colon - source > HUB_MAX_REPOSITORY_BYTES || strlen(colon + 1) > HUB_MAX_FILE_BYTES)
+        return error_set(err, ERR_INPUT, "a repository's name may have %d bytes, and a file's %d",
+                         HUB_MAX_REPOSITORY_BYTES, HUB_MAX_FILE_BYTES);
+    memcpy(out->repository, source, (size_t)(colon - source));
+    snprintf(out->file, sizeof out->file, "%s", colon + 1);
+    if (!is_repository(out->repository) || !is_plain_path(out->file))
+        return error_set(err, ERR_INPUT, "'%s' is not of the form OWNER/REPO:FILE", name);
+    const char *suffix = shard_suffix(out->file);
+    out->n_shards = suffix ? (int)strtol(suffix + SHARD_COUNT_OFFSET, NULL, 10) : 1;
+    if (out->n_shards < 1 || out->n_shards > HUB_MAX_SHARDS)
+        return error_set(err, ERR_INPUT, "a model may have 1 to %d shards, not %d", HUB_MAX_SHARDS,
+                         out->n_shards);
+    *out = hub_source_shard(out, 0);
+    return true;
+}
