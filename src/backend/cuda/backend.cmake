@@ -1,4 +1,20 @@
 set(RORQUAL_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
+option(RORQUAL_CUDA_EMULATED "Build it against tools/cuda-emulator, which needs no GPU" OFF)
+option(RORQUAL_CUDA_PORTABLE "Build it with the kernels that ROCm uses, to check them" OFF)
+
+file(GLOB cuda_host CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
+file(GLOB cuda_kernels CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/kernels/*.cu)
+macro(add_cuda_back_end)
+  target_sources(rorqual_core PRIVATE ${cuda_host} ${cuda_kernels})
+  target_compile_definitions(rorqual_core PUBLIC RORQUAL_HAVE_CUDA
+    PRIVATE $<$<BOOL:${RORQUAL_CUDA_PORTABLE}>:RORQUAL_PORTABLE_KERNELS>)
+endmacro()
+
+if(RORQUAL_CUDA_EMULATED)
+  add_cuda_back_end()
+  include(${CMAKE_SOURCE_DIR}/tools/cuda-emulator/emulator.cmake)
+  return()
+endif()
 if(NOT RORQUAL_CUDA OR APPLE)
   return()
 endif()
@@ -37,10 +53,7 @@ endif()
 
 enable_language(CUDA)
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c
-  ${CMAKE_CURRENT_LIST_DIR}/kernels/*.cu)
-target_sources(rorqual_core PRIVATE ${cuda_sources})
-target_compile_definitions(rorqual_core PUBLIC RORQUAL_HAVE_CUDA)
+add_cuda_back_end()
 target_include_directories(rorqual_core SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 set_target_properties(rorqual_core PROPERTIES CUDA_STANDARD 17
   CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")

@@ -71,7 +71,7 @@ typedef struct {
     rows_format format;
 } device_rows;
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 __host__ __device__
 #endif
     static inline int

@@ -29,12 +29,6 @@ DEVICE const uint8_t *entry_address(const attend_args &a, const RowList &list, i
                      : paged_row(list.row, a.compressed, entry);
 }
 
-DEVICE uint32_t transpose(uint32_t matrix)
-{
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
-    return matrix;
-}
-
 /* Lane 4g + t gets columns 16t to 16t + 15 of the warp's, for heads g and g + 8. */
 DEVICE void load_queries(const attend_args &a, int row, int first_head, uint4 queries[2][2])
 {

@@ -5,6 +5,7 @@
 
 constexpr int ROW_STRIDE = HEAD_WIDTH * sizeof(half) + 16; /* padded against bank conflicts */
 constexpr int TILE_BYTES = TILE_ROWS * ROW_STRIDE;
+constexpr int BUFFERS = PORTABLE ? 1 : 2;
 
 /* One warp's part. Lane 4g + t has heads g and g + 8, as halves 0 and 1, and of every 8 columns
  * those from 2t on. */
@@ -180,7 +181,7 @@ class HeadSlice
 
 static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(attend_args) a)
 {
-    extern __shared__ uint4 shared[];
+    uint4 *shared = dynamic_shared();
     Turn turn(a.header);
     turn.begin();
     int row = blockIdx.x;
@@ -194,7 +195,7 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
         const uint16_t *from =
             entry < 0 ? a.unpacked_window + (a.window.history + row + 1 + entry) * HEAD_WIDTH
                       : a.unpacked_compressed + (size_t)entry * HEAD_WIDTH;
-        uint32_t to = shared_address(shared) + tile % 2 * TILE_BYTES + tile_row * ROW_STRIDE;
+        uint32_t to = shared_address(shared) + tile % BUFFERS * TILE_BYTES + tile_row * ROW_STRIDE;
 #pragma unroll
         for (int i = 0; i < 8; i++)
             copy16_async(to + 16 * piece + 128 * i, from + 8 * piece + 64 * i);
@@ -218,10 +219,14 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
     for (int tile = 0; tile < n_tiles; tile++) {
         copies_wait<0>();
         __syncthreads();
-        if (tile + 1 < n_tiles)
+        if (BUFFERS > 1 && tile + 1 < n_tiles)
             fetch(tile + 1);
-        heads.attend(shared_address(shared) + tile % 2 * TILE_BYTES,
+        heads.attend(shared_address(shared) + tile % BUFFERS * TILE_BYTES,
                      list.length - tile * TILE_ROWS);
+        if (BUFFERS == 1 && tile + 1 < n_tiles) {
+            __syncthreads();
+            fetch(tile + 1);
+        }
     }
 
     heads.load_rotations();
@@ -279,5 +284,5 @@ kernel_launch unpack_kernel(const gpu_traits *gpu)
 kernel_launch attend_prefill_kernel(const attend_args *a, int max_rows)
 {
     dim3 grid(max_rows, DIV_UP(a->queries.width / HEAD_WIDTH, 64));
-    return launch_of(attend_prefill, grid, THREADS, 2 * TILE_BYTES);
+    return launch_of(attend_prefill, grid, THREADS, BUFFERS * TILE_BYTES);
 }

@@ -41,7 +41,7 @@ struct RowList {
 struct PackedPiece {
     DEVICE void load(const uint8_t *row, int piece, bool is_rotary)
     {
-        __builtin_assume(__isGlobal(row));
+        assume_global(row);
         if (is_rotary) {
             first = at<uint4>(row + 32 * piece - N_CODES);
             second = at<uint4>(row + 32 * piece - N_CODES + 16);
@@ -79,10 +79,4 @@ struct PackedPiece {
 DEVICE float score_factor(float query_squares, float eps)
 {
     return LOG2_E * rsqrtf(query_squares + HEAD_WIDTH * eps);
-}
-
-DEVICE float power2(float x)
-{
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
 }

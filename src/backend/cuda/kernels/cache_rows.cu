@@ -2,8 +2,6 @@
  * thread holds four neighbouring values of a row. */
 #include "device.cuh"
 
-#include <cuda_fp8.h>
-
 constexpr int PAIRS = ROTARY_WIDTH / 2;
 
 DEVICE rotation rotation_at(const rope_table &table, int pair, int position)
@@ -43,7 +41,7 @@ DEVICE float4 pack_fp8(float4 v, uint8_t *row)
             at<uint2>(row + 2 * column - N_CODES) = {to_halves({v.x, v.y}), to_halves({v.z, v.w})};
         return v;
     }
-    __nv_fp8x4_e4m3 codes(inverse_scale(byte) * v);
+    Fp8Codes codes(inverse_scale(byte) * v);
     if (row)
         at<uint32_t>(row + column) = codes.__x;
     if (row && column % FP8_BLOCK == 0)

@@ -3,7 +3,28 @@
 
 #include "backend/cuda/kernels.h"
 
+/* The kernels are built in three ways: with PTX for NVIDIA's cards, with portable twins of its
+ * instructions for AMD's, and for the emulator, which has instructions of its own. */
+#ifdef __HIP__
+#include "backend/cuda/hip.h"
+#else
 #include <cuda_fp16.h>
+#endif
+
+#ifdef RORQUAL_PORTABLE_KERNELS
+constexpr bool PORTABLE = true; /* a block has 64 KiB of shared memory, and copies are not async */
+#else
+constexpr bool PORTABLE = false;
+#ifndef RORQUAL_CUDA_EMULATED
+#define HAS_PTX
+#endif
+#if __CUDA_ARCH__ >= 900
+#define HAS_SM90
+#endif
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define HAS_WGMMA
+#endif
+#endif
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL_ARGS(type) const __grid_constant__ type
@@ -24,7 +45,7 @@ class Turn
   public:
     DEVICE explicit Turn(const launch_header &header) : header(header)
     {
-#if __CUDA_ARCH__ >= 900
+#ifdef HAS_SM90
         if (header.yields)
             asm volatile("griddepcontrol.launch_dependents;");
         if (!header.joins) /* the load is there to drop stale lines from L1, as a wait would */
@@ -37,7 +58,7 @@ class Turn
 
     DEVICE void begin() const
     {
-#if __CUDA_ARCH__ >= 900
+#ifdef HAS_SM90
         if (header.joins)
             asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -45,7 +66,7 @@ class Turn
 
     DEVICE ~Turn()
     {
-#if __CUDA_ARCH__ >= 900
+#ifdef HAS_SM90
         if (!header.joins && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0)
             asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -58,7 +79,12 @@ class Turn
 template <typename Kernel>
 static kernel_launch launch_of(Kernel *kernel, dim3 grid, int n_threads, int shared_bytes = 0)
 {
-    return {(const void *)kernel, {(int)grid.x, (int)grid.y, (int)grid.z}, n_threads, shared_bytes};
+#ifdef RORQUAL_CUDA_EMULATED
+    const void *function = emu_kernel_of(kernel);
+#else
+    const void *function = (const void *)kernel;
+#endif
+    return {function, {(int)grid.x, (int)grid.y, (int)grid.z}, n_threads, shared_bytes};
 }
 
 DEVICE int lane_id()
@@ -215,16 +241,6 @@ DEVICE uint32_t word_of(const uint4 &v, int i)
     return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
 }
 
-/* sums[16 x 8] += a[16 x 16] b[16 x 8]. Lane 4g + t holds rows g and g + 8 of a and of the sums,
- * column g of b, and columns 2t and 2t + 1 of the sums. */
-DEVICE void mma(float *sums, const uint32_t *a, uint32_t b0, uint32_t b1)
-{
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-        "{%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 /* ---- Memory ---- */
 
 template <typename T>
@@ -300,49 +316,14 @@ DEVICE uint8_t *paged_row(const device_row &row, const paged_cache &cache, int i
     return row.pages[position / PAGE_TOKENS] + cache.offset + in_page * cache.row.size_bytes;
 }
 
-DEVICE uint32_t shared_address(const void *pointer)
-{
-    return (uint32_t)__cvta_generic_to_shared(pointer);
-}
+/* ---- Instructions ---- */
 
-DEVICE void copy16_async(uint32_t to_shared, const void *from)
-{
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to_shared), "l"(from));
-}
+#include "instructions.cuh"
 
-DEVICE void copy4_async(void *to_shared, const void *from)
-{
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to_shared)),
-                 "l"(from)
-                 : "memory");
-}
-
-DEVICE void copies_commit()
-{
-    asm volatile("cp.async.commit_group;");
-}
-
-template <int STILL_PENDING>
-DEVICE void copies_wait()
-{
-    asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
-}
-
-/* Four 8 x 8 matrices of halves; lane l gives the address of row l % 8 of matrix l / 8. */
-DEVICE uint4 load_matrices(uint32_t address)
-{
-    uint4 m;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(address));
-    return m;
-}
-
-DEVICE uint4 load_matrices_transposed(uint32_t address)
-{
-    uint4 m;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(address));
-    return m;
-}
+#if defined(HAS_PTX)
+#include "warp_ptx.cuh"
+#elif defined(RORQUAL_PORTABLE_KERNELS)
+#include "warp_portable.cuh"
+#else
+#include <warp_emulated.cuh>
+#endif

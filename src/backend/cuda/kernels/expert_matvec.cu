@@ -176,7 +176,7 @@ template <typename Type>
 static __global__ void __launch_bounds__(PRODUCT_THREADS, MOST_BLOCKS_TOGETHER<Type>)
     expert_matvec(KERNEL_ARGS(product_args) a)
 {
-    extern __shared__ uint4 shared[];
+    uint4 *shared = dynamic_shared();
     __shared__ uint4 staged[PRODUCT_WARPS][ROWS][32];
     __shared__ float sums[2][ROWS][PRODUCT_WARPS][PAIR_ROWS];
     Turn turn(a.header);

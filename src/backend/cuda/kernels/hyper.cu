@@ -21,24 +21,6 @@ DEVICE int right_stream(int i)
     return "0123123233"[i] - '0';
 }
 
-DEVICE uint32_t to_tf32(float x)
-{
-    uint32_t bits;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-    return bits;
-}
-
-/* TF32 and not half floats, because the streams are not normalised and may be large. */
-DEVICE void mma_tf32(float *sums, float2 x, uint32_t weight_halves)
-{
-    float2 w = to_floats(weight_halves);
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-        "{%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(to_tf32(x.x)), "r"(0), "r"(to_tf32(x.y)), "r"(0), "r"(__float_as_uint(w.x)),
-          "r"(__float_as_uint(w.y)));
-}
-
 DEVICE void update_streams(const hc_update_args &a, size_t row, int column, float4 x[HC_STREAMS])
 {
     size_t index = row * HC_STREAMS * a.width + column;
@@ -100,12 +82,13 @@ static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2)
 #pragma unroll
         for (int i = 0; i < DOTS; i++)
             dots[i] += dot(x[left_stream(i)], x[right_stream(i)]);
+        /* TF32 and not half floats, because the streams are not normalised and may be large. */
 #pragma unroll
         for (int i = 0; i < HC_STREAMS && a.fn; i++)
 #pragma unroll
             for (int n = 0; n < FN_ROWS / 8; n++) {
-                mma_tf32(sums[n], {x[i].x, x[i].y}, weights[i][n].x);
-                mma_tf32(sums[n], {x[i].z, x[i].w}, weights[i][n].y);
+                mma_tf32(sums[n], {x[i].x, x[i].y}, to_floats(weights[i][n].x));
+                mma_tf32(sums[n], {x[i].z, x[i].w}, to_floats(weights[i][n].y));
             }
         column += 16 * UPDATE_WARPS;
         if (column >= end)
@@ -138,12 +121,6 @@ static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2)
 
 constexpr int MIX_THREADS = 128;
 constexpr int SINKHORN_ROWS = 4; /* in a block: a warp for each of its schedulers */
-
-DEVICE float reciprocal(float x)
-{
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
 
 /* The rounds are one long dependent chain, which is shortest with all 16 values in each lane. */
 static __global__ void sinkhorn(KERNEL_ARGS(hc_mix_args) a)

@@ -59,7 +59,7 @@ DEVICE float weigh_heads(const PanelSums sums[2], const float *head_weights)
 DEVICE void score_keys(const indexer_args &a, int first_row, int n_rows, int first_key, int n_keys,
                        uint32_t panels)
 {
-    __shared__ alignas(8) float head_weights[STAGES][MAX_INDEX_HEADS];
+    __shared__ __align__(8) float head_weights[STAGES][MAX_INDEX_HEADS];
     int n_heads = a.queries.width / INDEX_WIDTH;
     auto fetch = [&](int i, int stage) {
         size_t row = first_row + i;
@@ -118,7 +118,6 @@ DEVICE void score_keys(const indexer_args &a, int first_row, int n_rows, int fir
 /* The number of keys is not known when the graph is built, so blocks stride over the work. */
 static __global__ void __launch_bounds__(SCORE_THREADS, 1) index_score(KERNEL_ARGS(indexer_args) a)
 {
-    extern __shared__ uint4 unaligned[];
     Turn turn(a.header);
     int first_row = a.first_row + blockIdx.y * a.shared_rows;
     int n_rows = min(min(*a.header.count, a.first_row + a.n_rows) - first_row, a.shared_rows);
@@ -130,7 +129,7 @@ static __global__ void __launch_bounds__(SCORE_THREADS, 1) index_score(KERNEL_AR
         return;
     turn.begin();
     for (int key = blockIdx.x * BLOCK_KEYS; key < n_keys; key += gridDim.x * BLOCK_KEYS)
-        score_keys(a, first_row, n_rows, key, n_keys, shared_address(align_panels(unaligned)));
+        score_keys(a, first_row, n_rows, key, n_keys, shared_address(align_panels(dynamic_shared())));
 }
 
 constexpr int SELECT_THREADS = 1024;

@@ -63,9 +63,7 @@ struct IntegerTile<IQ2_XXS> {
         uint32_t positives = 0x2b1908 + (threadIdx.x << 24);
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            asm("prmt.b32 %0, %1, 0xd5e7f8, %2;"
-                : "=r"(out[i])
-                : "r"(positives), "r"(selectors >> 16 * i));
+            out[i] = pick_bytes<0xd5e7f8>(positives, selectors >> 16 * i);
     }
 
     static DEVICE float2 factors(const IQ2_XXS::Head &head, int row, int)
@@ -123,9 +121,7 @@ struct IntegerTile<MXFP4> {
     static DEVICE uint32_t positive_parts(uint32_t codes)
     {
         /* threadIdx.z is zero, but a constant would be loaded anew for each use. */
-        uint32_t out, low_sizes = 0x03020100 + threadIdx.z;
-        asm("prmt.b32 %0, %1, 0x0c080604, %2;" : "=r"(out) : "r"(low_sizes), "r"(codes));
-        return out;
+        return pick_bytes<0x0c080604>(0x03020100 + threadIdx.z, codes);
     }
 
     static DEVICE void decode(const MXFP4::Head &head, int row, int quarter, const uint4 *,
@@ -152,9 +148,9 @@ template <typename Type>
 DEVICE float stage_integers(const uint4 &halves, uint4 *staged)
 {
     half2 sizes =
-        __hmax2_nan(__hmax2_nan(__habs2(as_half2(halves.x)), __habs2(as_half2(halves.y))),
-                    __hmax2_nan(__habs2(as_half2(halves.z)), __habs2(as_half2(halves.w))));
-    sizes = __hmax2_nan(sizes, __lowhigh2highlow(sizes));
+        larger_sizes(larger_sizes(__habs2(as_half2(halves.x)), __habs2(as_half2(halves.y))),
+                    larger_sizes(__habs2(as_half2(halves.z)), __habs2(as_half2(halves.w))));
+    sizes = larger_sizes(sizes, __lowhigh2highlow(sizes));
     /* A power of two brings the largest value to between 32 and 64. */
     int exponent = max(__reduce_max_sync(ALL_LANES, as_bits(sizes)) >> 26, 5U);
     half2 factor = as_half2((35 - exponent) * 0x4000400);
@@ -173,16 +169,6 @@ DEVICE float stage_integers(const uint4 &halves, uint4 *staged)
     to[0] = high;
     to[4] = low;
     return exponent == 31 ? NAN : __uint_as_float((exponent + 100) << 23);
-}
-
-/* sums[16 x 8] += a[16 x 32] b[32 x 8]; `upper` and `lower` are the lane's parts of rows g and g
- * + 8. */
-DEVICE void mma_bytes(int sums[4], const uint32_t upper[2], const uint32_t lower[2], uint2 b)
-{
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-        "{%0,%1,%2,%3};"
-        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-        : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(b.x), "r"(b.y));
 }
 
 DEVICE float join_bytes(const int *sums)

@@ -155,7 +155,6 @@ template <typename Type>
 static __global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul(KERNEL_ARGS(product_args) a)
 {
     constexpr int MOST_ROWS = MOST_PANELS * PANEL_ROWS;
-    extern __shared__ uint4 unaligned[];
     __shared__ int in_rows[MOST_ROWS], out_rows[MOST_ROWS];
     __shared__ float scales[MOST_ROWS];
     Turn turn(a.header);
@@ -172,7 +171,7 @@ static __global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul(KERNEL_ARGS(
         in_rows[threadIdx.x] = input_row(a, out_row);
         scales[threadIdx.x] = a.choice_weights ? a.choice_weights[out_row] : 1;
     }
-    uint8_t *shared = align_panels(unaligned);
+    uint8_t *shared = align_panels(dynamic_shared());
     if (MOST_PANELS > 1 && pass.n_rows > PANEL_ROWS)
         multiply<Type, MOST_PANELS>(a, pass, unit, in_rows, shared);
     else

@@ -42,7 +42,7 @@ class InputReader
 template <typename Type, int OCTETS>
 DEVICE void multiply(const product_args &a, const WarpShare &share, const Turn &turn)
 {
-    extern __shared__ uint4 shared[];
+    uint4 *shared = dynamic_shared();
     uint8_t *rings = &at<uint8_t>(shared, Type::TABLE_BYTES);
     Pass pass = Pass::of_rows(a, blockIdx.y, 8 * OCTETS);
     WeightRing<Type> ring(share.warp, a, rings);

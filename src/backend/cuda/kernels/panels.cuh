@@ -28,7 +28,7 @@ struct PanelSums {
     float values[32];
 };
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifdef HAS_WGMMA
 
 constexpr int MOST_PANELS = 2;
 

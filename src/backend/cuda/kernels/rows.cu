@@ -75,10 +75,10 @@ static __global__ void __launch_bounds__(ARGMAX_THREADS) argmax(KERNEL_ARGS(argm
 
 static __global__ void traits(traits_args a)
 {
-#if __CUDA_ARCH__ >= 900
+#ifdef HAS_SM90
     a.out->has_overlap = true;
 #endif
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifdef HAS_WGMMA
     a.out->has_wgmma = true;
 #endif
 }

@@ -23,21 +23,6 @@ DEVICE uint32_t read_bytes(const uint8_t *bytes, int n)
     return word;
 }
 
-/* (a & mask) | bits in one instruction; the compiler takes two if both are constants. */
-DEVICE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t bits)
-{
-    uint32_t out;
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(out) : "r"(a), "r"(mask), "r"(bits));
-    return out;
-}
-
-DEVICE uint32_t and_xor(uint32_t a, uint32_t mask, uint32_t bits)
-{
-    uint32_t out;
-    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(out) : "r"(a), "r"(mask), "r"(bits));
-    return out;
-}
-
 /* The integers of BITS bits at `shift` in each half of the word. Set into the mantissa of a power
  * of two whose bit there is worth one, they need only a subtraction. */
 template <int BITS>

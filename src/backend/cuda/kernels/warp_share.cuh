@@ -37,8 +37,7 @@ struct WarpShare {
     /* A barrier for the warps of the same strips. */
     DEVICE void meet() const
     {
-        asm volatile("bar.sync %0, %1;" ::"r"(1 + (warp >> split_bits())), "r"(32 * a.n_splits)
-                     : "memory");
+        warps_meet(1 + (warp >> split_bits()), 32 * a.n_splits);
     }
 
     /* Adds up the splits, whose 32 sums are at sums_of(warp, row). Each of these warps gives
@@ -79,14 +78,4 @@ static int share_work(product_args *a, int wanted_warps)
         a->n_splits *= 2;
     divide_work(a, STRIP_ROWS, PRODUCT_WARPS / a->n_splits);
     return a->n_units * a->n_splits / PRODUCT_WARPS;
-}
-
-/* A load that stays where it is written, ahead of its use. */
-DEVICE uint4 load_here(const uint4 *address)
-{
-    uint4 v;
-    asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(address));
-    return v;
 }

@@ -7,7 +7,7 @@
 
 constexpr int MOST_STAGES = 2; /* more gained nothing on an H200 */
 
-#if __CUDA_ARCH__ >= 900
+#ifdef HAS_SM90
 static __shared__ uint64_t barriers[PRODUCT_WARPS][MOST_STAGES];
 #endif
 
@@ -54,7 +54,7 @@ class WeightRing
         }
     }
 
-#if __CUDA_ARCH__ >= 900
+#ifdef HAS_SM90
     DEVICE void wait() const
     {
         asm volatile("{ .reg .pred arrived;\n"

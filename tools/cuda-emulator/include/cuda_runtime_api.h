@@ -1,0 +1,121 @@
+/* The part of CUDA's runtime that the host code uses; memory.c and streams.c are the mock. There is
+ * no default stream. */
+#ifndef RORQUAL_CUDA_EMULATOR_RUNTIME_API_H
+#define RORQUAL_CUDA_EMULATOR_RUNTIME_API_H
+
+#include "emulator.h"
+
+#define CUDART_VERSION 12060
+
+typedef enum {
+    cudaSuccess,
+    cudaErrorInvalidValue,
+    cudaErrorMemoryAllocation,
+    cudaErrorInvalidConfiguration,
+    cudaErrorNotReady,
+    cudaErrorNoDevice,
+    cudaErrorStubLibrary,
+    cudaErrorInsufficientDriver,
+    cudaErrorNoKernelImageForDevice,
+    cudaErrorUnsupportedPtxVersion,
+} cudaError_t;
+
+typedef struct mock_stream *cudaStream_t;
+typedef struct mock_event *cudaEvent_t;
+typedef struct mock_graph *cudaGraph_t, *cudaGraphExec_t;
+
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+
+enum {
+    cudaHostAllocDefault = 0,
+    cudaHostAllocMapped = 2,
+    cudaHostRegisterDefault = 0,
+    cudaStreamNonBlocking = 1,
+    cudaStreamCaptureModeRelaxed = 2,
+    cudaEventBlockingSync = 1,
+    cudaEventDisableTiming = 2,
+    cudaEventRecordExternal = 1,
+    cudaFuncAttributeMaxDynamicSharedMemorySize = 8,
+    cudaLaunchAttributeProgrammaticStreamSerialization = 6,
+    cudaLaunchAttributePreferredSharedMemoryCarveout = 14,
+};
+
+struct cudaDeviceProp {
+    char name[256];
+    int major, minor, multiProcessorCount, integrated;
+    size_t sharedMemPerMultiprocessor;
+};
+
+struct cudaFuncAttributes {
+    int maxDynamicSharedSizeBytes;
+};
+
+typedef struct {
+    int id;
+    union {
+        int programmaticStreamSerializationAllowed;
+        unsigned sharedMemCarveout;
+    } val;
+} cudaLaunchAttribute;
+
+typedef struct {
+    emu_index gridDim, blockDim;
+    size_t dynamicSmemBytes;
+    cudaStream_t stream;
+    cudaLaunchAttribute *attrs;
+    unsigned numAttrs;
+} cudaLaunchConfig_t;
+
+/* ---- memory.c ---- */
+
+const char *cudaGetErrorString(cudaError_t status);
+cudaError_t cudaGetLastError(void);
+cudaError_t cudaDriverGetVersion(int *version);
+cudaError_t cudaGetDeviceCount(int *count);
+cudaError_t cudaSetDevice(int device);
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int device);
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
+cudaError_t cudaMalloc(void **out, size_t size_bytes);
+cudaError_t cudaFree(void *memory);
+cudaError_t cudaMallocHost(void **out, size_t size_bytes);
+cudaError_t cudaHostAlloc(void **out, size_t size_bytes, unsigned flags);
+cudaError_t cudaFreeHost(void *memory);
+cudaError_t cudaHostRegister(void *memory, size_t size_bytes, unsigned flags);
+cudaError_t cudaHostUnregister(void *memory);
+cudaError_t cudaHostGetDevicePointer(void **out, void *memory, unsigned flags);
+
+typedef enum { MOCK_PAGEABLE, MOCK_DEVICE, MOCK_PINNED, MOCK_REGISTERED } mock_memory;
+/* Aborts if the bytes run past the end of an allocation. */
+mock_memory mock_memory_of(const void *start, size_t size_bytes);
+
+/* ---- streams.c ---- */
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *out, unsigned flags);
+cudaError_t cudaStreamDestroy(cudaStream_t s);
+cudaError_t cudaStreamSynchronize(cudaStream_t s);
+cudaError_t cudaStreamQuery(cudaStream_t s);
+cudaError_t cudaDeviceSynchronize(void);
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size_bytes, enum cudaMemcpyKind kind,
+                            cudaStream_t s);
+cudaError_t cudaMemsetAsync(void *to, int byte, size_t size_bytes, cudaStream_t s);
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *out, const void *function);
+cudaError_t cudaFuncSetAttribute(const void *function, int attribute, int value);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *function,
+                                void **args);
+cudaError_t cudaEventCreate(cudaEvent_t *out);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned flags);
+cudaError_t cudaEventDestroy(cudaEvent_t e);
+cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t s);
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t s, unsigned flags);
+cudaError_t cudaEventQuery(cudaEvent_t e);
+cudaError_t cudaEventSynchronize(cudaEvent_t e);
+cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end);
+cudaError_t cudaStreamWaitEvent(cudaStream_t s, cudaEvent_t e, unsigned flags);
+cudaError_t cudaStreamBeginCapture(cudaStream_t s, int mode);
+cudaError_t cudaStreamEndCapture(cudaStream_t s, cudaGraph_t *out);
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *out, cudaGraph_t graph, unsigned long long flags);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t s);
+cudaError_t cudaGraphDestroy(cudaGraph_t graph);
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph);
+
+#endif

@@ -1,0 +1,181 @@
+/* The mock's device and its memory. Each allocation is one of malloc's, of exactly its size, so
+ * that AddressSanitizer sees an overrun; it starts as NaNs. */
+#include <cuda_runtime_api.h>
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const size_t device_bytes = (size_t)16 << 30;
+
+typedef struct allocation {
+    struct allocation *next;
+    uintptr_t start;
+    size_t size_bytes;
+    mock_memory kind;
+} allocation;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static allocation *allocations;
+
+const char *cudaGetErrorString(cudaError_t status)
+{
+    return status == cudaErrorInvalidConfiguration ? "invalid configuration argument"
+           : status == cudaErrorNotReady           ? "device not ready"
+                                                   : "invalid argument";
+}
+
+cudaError_t cudaGetLastError(void)
+{
+    return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int *version)
+{
+    *version = CUDART_VERSION;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int *count)
+{
+    *count = 1;
+    return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device)
+{
+    return device == 0 ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+/* Few multiprocessors, because some grids grow with their number. */
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int device)
+{
+    *card = (struct cudaDeviceProp){.name = "CUDA emulator",
+                                    .major = 8,
+                                    .multiProcessorCount = 4,
+                                    .sharedMemPerMultiprocessor = 100 << 10};
+    return cudaSetDevice(device);
+}
+
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
+{
+    *free_bytes = *total_bytes = device_bytes;
+    pthread_mutex_lock(&lock);
+    for (const allocation *a = allocations; a; a = a->next)
+        *free_bytes -= a->kind == MOCK_DEVICE ? a->size_bytes : 0;
+    pthread_mutex_unlock(&lock);
+    return cudaSuccess;
+}
+
+static cudaError_t remember(void *memory, size_t size_bytes, mock_memory kind)
+{
+    allocation *a = malloc(sizeof *a);
+    if (!a)
+        return cudaErrorMemoryAllocation;
+    pthread_mutex_lock(&lock);
+    *a = (allocation){allocations, (uintptr_t)memory, size_bytes, kind};
+    allocations = a;
+    pthread_mutex_unlock(&lock);
+    return cudaSuccess;
+}
+
+/* As on a card, it first waits for every stream. */
+static void forget(void *memory, mock_memory kind)
+{
+    cudaDeviceSynchronize();
+    pthread_mutex_lock(&lock);
+    allocation **link = &allocations;
+    while (*link && ((*link)->start != (uintptr_t)memory || (*link)->kind != kind))
+        link = &(*link)->next;
+    allocation *found = *link;
+    if (!found)
+        emu_fail("%p is freed, and is no allocation of that kind", memory);
+    *link = found->next;
+    pthread_mutex_unlock(&lock);
+    free(found);
+}
+
+mock_memory mock_memory_of(const void *start, size_t size_bytes)
+{
+    mock_memory kind = MOCK_PAGEABLE;
+    pthread_mutex_lock(&lock);
+    for (const allocation *a = allocations; a; a = a->next) {
+        size_t offset = (uintptr_t)start - a->start;
+        if (offset < a->size_bytes && size_bytes > a->size_bytes - offset)
+            emu_fail("%zu bytes at %zu in an allocation of %zu", size_bytes, offset, a->size_bytes);
+        kind = offset < a->size_bytes ? a->kind : kind;
+    }
+    pthread_mutex_unlock(&lock);
+    return kind;
+}
+
+static cudaError_t allocate(void **out, size_t size_bytes, mock_memory kind)
+{
+    *out = NULL;
+    if (size_bytes == 0)
+        return cudaSuccess;
+    void *memory = NULL;
+    if (posix_memalign(&memory, kind == MOCK_DEVICE ? 256 : 4096, size_bytes) != 0 ||
+        remember(memory, size_bytes, kind) != cudaSuccess) {
+        free(memory);
+        return cudaErrorMemoryAllocation;
+    }
+    *out = memset(memory, 0xff, size_bytes);
+    return cudaSuccess;
+}
+
+static cudaError_t release(void *memory, mock_memory kind)
+{
+    if (memory)
+        forget(memory, kind);
+    free(memory);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **out, size_t size_bytes)
+{
+    size_t free_bytes;
+    size_t total_bytes;
+    cudaMemGetInfo(&free_bytes, &total_bytes);
+    return size_bytes > free_bytes ? cudaErrorMemoryAllocation
+                                   : allocate(out, size_bytes, MOCK_DEVICE);
+}
+
+cudaError_t cudaFree(void *memory)
+{
+    return release(memory, MOCK_DEVICE);
+}
+
+cudaError_t cudaMallocHost(void **out, size_t size_bytes)
+{
+    return allocate(out, size_bytes, MOCK_PINNED);
+}
+
+cudaError_t cudaHostAlloc(void **out, size_t size_bytes, unsigned flags)
+{
+    (void)flags;
+    return allocate(out, size_bytes, MOCK_PINNED);
+}
+
+cudaError_t cudaFreeHost(void *memory)
+{
+    return release(memory, MOCK_PINNED);
+}
+
+cudaError_t cudaHostRegister(void *memory, size_t size_bytes, unsigned flags)
+{
+    (void)flags;
+    return remember(memory, size_bytes, MOCK_REGISTERED);
+}
+
+cudaError_t cudaHostUnregister(void *memory)
+{
+    forget(memory, MOCK_REGISTERED);
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostGetDevicePointer(void **out, void *memory, unsigned flags)
+{
+    *out = memory;
+    return !flags && mock_memory_of(memory, 1) >= MOCK_PINNED ? cudaSuccess : cudaErrorInvalidValue;
+}
