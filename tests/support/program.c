@@ -1,5 +1,6 @@
 #define _XOPEN_SOURCE 700 /* posix_openpt */
 #define _DARWIN_C_SOURCE  /* TIOCSCTTY */
+#define _DEFAULT_SOURCE   /* wait4 */
 #include "support/program.h"
 
 #include "gguf/gguf.h"
@@ -7,6 +8,7 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <termios.h>
 #include <time.h>
@@ -49,16 +51,17 @@ static void become_program(const char *const *arguments)
     /* A sanitizer's report must not pass for the exit status of a clean failure. */
     setenv("ASAN_OPTIONS", "exitcode=99", 1);
     setenv("UBSAN_OPTIONS", "exitcode=99", 1);
+    setenv("XDG_CACHE_HOME", scratch_path("cache"), 1);
     signal(SIGINT, SIG_DFL);
     alarm(PATIENCE_SECONDS);
     execv(all[0], (char *const *)all);
     _exit(127);
 }
 
-static int wait_for(pid_t pid)
+static int wait_for(pid_t pid, struct rusage *usage)
 {
     int status = 0;
-    assert_true(pid > 0 && waitpid(pid, &status, 0) == pid);
+    assert_true(pid > 0 && wait4(pid, &status, 0, usage) == pid);
     return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 
@@ -73,12 +76,17 @@ program_result program_run(span input, const char *const *arguments)
             dup2(open(paths[fd], fd ? O_WRONLY | O_CREAT | O_TRUNC : O_RDONLY, 0600), fd);
         become_program(arguments);
     }
-    int status = wait_for(pid);
+    struct rusage usage = {0};
+    int status = wait_for(pid, &usage);
+    uint64_t peak_bytes = (uint64_t)usage.ru_maxrss;
+#ifndef __APPLE__
+    peak_bytes *= 1024;
+#endif
     buffer_free(&out);
     buffer_free(&log);
     out = read_whole_file(paths[1]);
     log = read_whole_file(paths[2]);
-    return (program_result){status, buffer_span(&out), buffer_span(&log).data};
+    return (program_result){status, buffer_span(&out), buffer_span(&log).data, peak_bytes};
 }
 
 terminal terminal_start(const char *const *arguments)
@@ -156,7 +164,7 @@ int terminal_finish(terminal *t)
 {
     while (read_screen(t))
         continue;
-    int status = wait_for(t->pid);
+    int status = wait_for(t->pid, NULL);
     close(t->fd);
     buffer_free(&t->screen);
     return status;

@@ -21,6 +21,7 @@ typedef struct {
     int status; /* the exit status, or 128 + the signal */
     span out;
     const char *log; /* standard error */
+    uint64_t peak_resident_bytes;
 } program_result;
 
 program_result program_run(span input, const char *const *arguments);
