@@ -109,6 +109,20 @@ static void edits_lines_and_keeps_a_private_history(void **state)
     stat(scratch_path("home/.local/state/rorqual/history"), &info);
     assert_int_equal(info.st_mode & 0777, 0600);
 }
+
+/* In one burst, so each Ctrl-C comes while the editor is busy with the keys before it. */
+static void ctrl_c_drops_the_line_whenever_it_comes(void **state)
+{
+    (void)state;
+    terminal t = START("-n", "1");
+    for (int i = 0; i < 20; i++) {
+        type_at_prompt(&t, "unsent" CTRL_C);
+        terminal_await(&t, "unsent");
+        type_at_prompt(&t, "/clear\n");
+        terminal_await(&t, "cleared");
+    }
+    leave(&t);
+}
 #endif
 
 static void a_mistake_leaves_the_chat_as_it_was(void **state)
@@ -178,6 +192,7 @@ int main(void)
         cmocka_unit_test(takes_files_pastes_and_several_lines),
 #ifdef RORQUAL_LIBEDIT
         cmocka_unit_test(edits_lines_and_keeps_a_private_history),
+        cmocka_unit_test(ctrl_c_drops_the_line_whenever_it_comes),
 #endif
         cmocka_unit_test(a_mistake_leaves_the_chat_as_it_was),
         cmocka_unit_test(ctrl_c_stops_a_reply),

@@ -254,15 +254,17 @@ static bool handle_message(session *s, buffer *text, error *err)
                      word.data);
 }
 
-static bool read_message(line_editor *editor, buffer *text)
+static line_result read_message(line_editor *editor, buffer *text)
 {
     buffer_clear(text);
-    for (const char *prompt = "> "; line_editor_read(editor, prompt, text); prompt = ". ") {
-        if (text->size == 0 || text->data[text->size - 1] != '\\')
-            return true;
+    for (const char *prompt = "> ";; prompt = ". ") {
+        interrupted = 0;
+        line_result result = line_editor_read(editor, prompt, text);
+        interrupted = 0; /* a Ctrl-C from before the line must not stop its reply */
+        if (result != LINE_READ || text->size == 0 || text->data[text->size - 1] != '\\')
+            return result;
         text->data[text->size - 1] = '\n';
     }
-    return false;
 }
 
 static bool converse(session *s, error *err)
@@ -275,9 +277,9 @@ static bool converse(session *s, error *err)
     bool ok = true;
     while (ok && !s->finished && !ferror(stdout)) {
         fputc('\n', stderr);
-        interrupted = 0;
-        if (!read_message(editor, &text)) {
-            s->finished = !interrupted;
+        line_result result = read_message(editor, &text);
+        if (result != LINE_READ) {
+            s->finished = result == LINE_INPUT_ENDED;
             fputc('\n', stderr);
         } else if (strspn(buffer_span(&text).data, " \t\n") < text.size &&
                    !handle_message(s, &text, err)) {

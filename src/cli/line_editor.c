@@ -1,14 +1,16 @@
 #include "cli/line_editor.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #ifdef RORQUAL_LIBEDIT
 
+#include "base/user_folder.h"
+
 #include <histedit.h>
 #include <langinfo.h>
 #include <locale.h>
-#include <sys/stat.h>
 #include <unistd.h>
 #include <wchar.h>
 
@@ -19,7 +21,7 @@ struct line_editor {
     History *history;
     buffer history_path;
     const char *prompt;
-    bool marks_pastes;
+    bool marks_pastes, dropped;
 };
 
 static const char *get_prompt(EditLine *line)
@@ -48,6 +50,17 @@ static unsigned char insert_paste(EditLine *line, wint_t key)
     return CC_REFRESH;
 }
 
+/* While a line is edited, Ctrl-C is a key. As a signal it would be lost whenever it came between
+ * two reads. */
+static unsigned char drop_line(EditLine *line, wint_t key)
+{
+    (void)key;
+    line_editor *editor;
+    el_get(line, EL_CLIENTDATA, &editor);
+    editor->dropped = true;
+    return CC_EOF;
+}
+
 /* In any other locale libedit drops what is not ASCII. */
 static void use_utf8_locale(void)
 {
@@ -57,21 +70,13 @@ static void use_utf8_locale(void)
             return;
 }
 
-/* Makes its folders too. Stays empty if the user has no home. */
+/* Makes its folders too. Stays empty if that fails. */
 static void find_history_path(buffer *path)
 {
-    const char *state = getenv("XDG_STATE_HOME"), *home = getenv("HOME");
-    if (state && *state == '/')
-        buffer_format(path, "%s/rorqual/history", state);
-    else if (home && *home == '/')
-        buffer_format(path, "%s/.local/state/rorqual/history", home);
-    for (size_t i = 1; i < path->size; i++) {
-        if (path->data[i] == '/') {
-            path->data[i] = 0;
-            mkdir(path->data, 0700);
-            path->data[i] = '/';
-        }
-    }
+    error ignored;
+    if (!user_folder_path(USER_STATE, "history", path, &ignored) ||
+        !user_folder_make_parents(path->data, &ignored))
+        buffer_clear(path);
 }
 
 line_editor *line_editor_open(void)
@@ -101,6 +106,9 @@ line_editor *line_editor_open(void)
     el_set(editor->line, EL_HIST, history, editor->history);
     /* The narrow form leaks its copies of the strings. */
     el_wset(editor->line, EL_ADDFN, L"insert-paste", L"insert pasted text", insert_paste);
+    el_wset(editor->line, EL_ADDFN, L"drop-line", L"drop the line", drop_line);
+    el_set(editor->line, EL_SETTY, "-d", "-intr", NULL);
+    el_set(editor->line, EL_BIND, "^C", "drop-line", NULL);
     el_set(editor->line, EL_BIND, "\033[200~", "insert-paste", NULL);
     el_set(editor->line, EL_BIND, "\033[3~", "ed-delete-next-char", NULL);
     el_set(editor->line, EL_BIND, "^R", "em-inc-search-prev", NULL);
@@ -128,19 +136,21 @@ static void remember(line_editor *editor, const char *line)
     history(editor->history, &event, H_SAVE, buffer_span(&editor->history_path).data);
 }
 
-bool line_editor_read(line_editor *editor, const char *prompt, buffer *out)
+line_result line_editor_read(line_editor *editor, const char *prompt, buffer *out)
 {
     editor->prompt = prompt;
+    editor->dropped = false;
     int n_read;
     fputs(editor->marks_pastes ? "\033[?2004h" : "", stderr);
     const char *line = el_gets(editor->line, &n_read);
+    bool dropped = editor->dropped || (n_read < 0 && errno == EINTR);
     fputs(editor->marks_pastes ? "\033[?2004l" : "", stderr);
-    if (!line || n_read <= 0)
-        return false;
+    if (dropped || !line || n_read <= 0)
+        return dropped ? LINE_DROPPED : LINE_INPUT_ENDED;
     size_t start = out->size, size = strlen(line);
     buffer_add(out, line, size - (size > 0 && line[size - 1] == '\n'));
     remember(editor, buffer_span(out).data + start);
-    return true;
+    return LINE_READ;
 }
 
 #else
@@ -161,15 +171,15 @@ void line_editor_close(line_editor *editor)
     free(editor);
 }
 
-bool line_editor_read(line_editor *editor, const char *prompt, buffer *out)
+line_result line_editor_read(line_editor *editor, const char *prompt, buffer *out)
 {
     fputs(prompt, stderr);
     clearerr(stdin);
     ssize_t size = getline(&editor->line, &editor->capacity, stdin);
     if (size <= 0)
-        return false;
+        return ferror(stdin) && errno == EINTR ? LINE_DROPPED : LINE_INPUT_ENDED;
     buffer_add(out, editor->line, (size_t)size - (editor->line[size - 1] == '\n'));
-    return true;
+    return LINE_READ;
 }
 
 #endif

@@ -10,8 +10,9 @@ typedef struct line_editor line_editor;
 line_editor *line_editor_open(void);
 void line_editor_close(line_editor *editor);
 
-/* Appends a line without its line feed; pasted text may hold more. Returns false at the end of the
- * input, and when a signal interrupts. */
-bool line_editor_read(line_editor *editor, const char *prompt, buffer *out);
+typedef enum { LINE_READ, LINE_DROPPED, LINE_INPUT_ENDED } line_result;
+
+/* Appends a line without its line feed; pasted text may hold more. Ctrl-C drops it. */
+line_result line_editor_read(line_editor *editor, const char *prompt, buffer *out);
 
 #endif
