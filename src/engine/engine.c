@@ -54,6 +54,7 @@ bool engine_open(const model *m, const engine_options *options, engine **out, er
     }
     e->model = m;
     e->backend = b;
+    e->draft = draft_mode_of(options);
     if (!ledger_plan(b, m, options, &e->memory, err) || !allocate_tables(e, err) ||
         !b->api->load(b, &m->plan, &e->memory.limits, options->loading, err)) {
         engine_close(e);
@@ -134,8 +135,11 @@ bool engine_step(engine *e, bool prefill, const feed *feeds, int n_feeds, error 
     backend *b = e->backend;
     region best = {REGION_VALUE, e->model->plan.best_token, 0, s.n_outputs * sizeof(int32_t)};
     if (!b->api->submit(b, &s, err) || !b->api->wait(b, err) ||
-        (s.n_outputs > 0 && !b->api->read(b, best, e->best_tokens, err)))
+        (s.n_outputs > 0 && !b->api->read(b, best, e->best_tokens, err))) {
+        if (prefill) /* its first layers may have moved their rings on */
+            sequence_roll_back(feeds[0].sequence, 0, err);
         return false;
+    }
     e->n_outputs = s.n_outputs;
     for (int i = 0; i < n_feeds; i++) {
         sequence *q = feeds[i].sequence;

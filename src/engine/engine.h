@@ -78,7 +78,7 @@ typedef struct {
 } append_request;
 
 /* Runs the tokens in as many steps as they need. A token outside the vocabulary or a full context
- * is refused before the first. After a later failure the finished steps are kept. */
+ * is refused before the first. For a later failure, see engine_step(). */
 bool engine_append(sequence *s, const append_request *request, error *err);
 
 typedef struct {
@@ -90,7 +90,8 @@ typedef struct {
 
 /* One step, as backend.h defines it: a prefill step has one feed of up to limits.n_rows tokens; a
  * decode step has DECODE_ROWS tokens at most, in feeds of different sequences. Outputs are
- * numbered across the feeds, and last until the next step. On failure no sequence has grown. */
+ * numbered across the feeds, and last until the next step. On failure no sequence has grown,
+ * and a prefill step that failed while it ran has emptied its sequence. */
 bool engine_step(engine *e, bool prefill, const feed *feeds, int n_feeds, error *err);
 
 /* Both fail if a logit of that output is not finite. The first copies no logits from the device.

@@ -1,7 +1,9 @@
-/* Shared by engine.c (loading and steps), sequence.c (pages and snapshots) and bench.c. */
+/* Shared by engine.c (loading and steps), sequence.c (pages and snapshots), drafting and the
+ * benchmark. */
 #ifndef RORQUAL_ENGINE_ENGINE_PRIVATE_H
 #define RORQUAL_ENGINE_ENGINE_PRIVATE_H
 
+#include "engine/draft/setup.h"
 #include "engine/state.h"
 
 struct sequence {
@@ -17,6 +19,7 @@ struct engine {
     const model *model;
     backend *backend;
     memory_plan memory;
+    draft_mode draft;
     sequence sequences[ENGINE_MAX_SEQUENCES];
 
     int *page_tables; /* behind each sequence's `pages` */

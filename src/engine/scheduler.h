@@ -7,6 +7,7 @@
 #ifndef RORQUAL_ENGINE_SCHEDULER_H
 #define RORQUAL_ENGINE_SCHEDULER_H
 
+#include "engine/draft/script.h"
 #include "engine/engine.h"
 #include "engine/sampler.h"
 
@@ -20,6 +21,7 @@ typedef struct {
     /* Told in one line why the disk cache missed or could not write. Any thread. */
     void (*warn)(void *context, const char *message);
     void *warn_context;
+    int fixed_drafts; /* verify up to this many a request in each step, whether or not it pays */
 } scheduler_options;
 
 typedef enum {
@@ -39,6 +41,7 @@ typedef struct {
     int n_generated_tokens; /* passed to on_token() */
     /* Until it got a sequence, then until its first token, then until its end. */
     double wait_seconds, prefill_seconds, decode_seconds;
+    int n_drafted_tokens, n_accepted_tokens; /* that were verified, and of those, generated */
 } request_result;
 
 /* Each may be NULL. They may submit and cancel, and must not block: all requests wait for them. */
@@ -66,6 +69,7 @@ typedef struct {
     int max_tokens; /* 0: until the context is full */
     sampler_options sampling;
     request_hooks hooks;
+    draft_script script;
 } generation_request;
 
 typedef uint64_t request_id; /* never 0, never used twice */
@@ -79,6 +83,8 @@ typedef struct {
     uint64_t n_prefilled_tokens, n_cached_tokens, n_disk_tokens, n_generated_tokens;
     uint64_t n_prefill_steps, n_decode_steps;
     double prefill_seconds, decode_seconds;
+    uint64_t n_drafted_tokens, n_accepted_tokens;
+    double drafter_seconds; /* of decode_seconds: in the passes of the model's drafter */
     uint64_t disk_written_bytes, n_disk_faults;
     bool device_failed; /* every request fails from now on; the process should exit */
 } scheduler_stats;

@@ -154,6 +154,14 @@ size_t snapshot_bytes(const plan *p, int length)
     return ring_part_bytes(p, length) + (length % PAGE_TOKENS ? p->page_bytes : 0);
 }
 
+bool pages_suffice(const plan *p)
+{
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
+        if (o->kind == OP_KV_STORE || o->kind == OP_COMPRESS)
+            return false;
+    return true;
+}
+
 /* Reads the needed rows into `to`, or else writes them from `from`. */
 static bool transfer_rings(sequence *s, int length, uint8_t *to, const uint8_t *from, error *err)
 {
@@ -188,12 +196,16 @@ bool sequence_restore(sequence *s, int length, const uint8_t *snapshot, error *e
 {
     assert(s->n_pages >= length / PAGE_TOKENS);
     drop_pages_from(s, length / PAGE_TOKENS);
-    const uint8_t *last_page = snapshot + ring_part_bytes(&s->engine->model->plan, length);
-    if (!transfer_rings(s, length, NULL, snapshot, err) ||
-        (length % PAGE_TOKENS != 0 && !sequence_add_stored_page(s, last_page, err)))
-        return false;
-    s->length = s->shortest = length;
-    return true;
+    size_t ring_bytes = ring_part_bytes(&s->engine->model->plan, length);
+    assert(snapshot || length % PAGE_TOKENS == 0);
+    uint8_t *zeros = snapshot ? NULL : calloc(ring_bytes + 1, 1);
+    bool ok = (snapshot || zeros || error_no_memory(err)) &&
+              transfer_rings(s, length, NULL, snapshot ? snapshot : zeros, err) &&
+              (length % PAGE_TOKENS == 0 || sequence_add_stored_page(s, snapshot + ring_bytes, err));
+    free(zeros);
+    if (ok)
+        s->length = s->shortest = length;
+    return ok;
 }
 
 bool sequence_copy(sequence *to, sequence *from, error *err)

@@ -7,13 +7,16 @@
 
 enum {
     RECENT_TOKENS = 1024, /* this near the end, where clients edit most, every page end is a stop */
-    PAGES_A_READ = 16,    /* 15 MB at the Flash shape: about one decode step of a fast disk */
+    PAGES_A_READ = 16,
+    BYTES_A_READ = 14 << 20, /* about one decode step of a fast disk */
     QUEUE_SHARE = 4,      /* of the snapshots' memory, for writes that wait for the disk */
+    QUEUED_PAGES = 12,    /* or, if it can spare that, for a little more than lie between stops */
 };
 
 struct prefix_cache {
     engine *engine;
     const plan *plan;
+    bool pages_suffice; /* so a request resumes at any page end */
     prefix_tree tree;
     disk_store *disk; /* may be NULL */
 };
@@ -24,13 +27,16 @@ bool prefix_cache_open(engine *e, const scheduler_options *options, prefix_cache
     if (!c)
         return error_no_memory(err);
     uint64_t memory = engine_memory(e)->snapshot_bytes;
-    uint64_t queue = options->disk_dir ? memory / QUEUE_SHARE : 0;
+    uint64_t share = memory / QUEUE_SHARE;
+    uint64_t pages = (uint64_t)QUEUED_PAGES * engine_model(e)->plan.page_bytes;
+    uint64_t queue = options->disk_dir ? MAX_OF(share, MIN_OF(pages, memory - share)) : 0;
     if (options->disk_dir && !disk_open(e, options, queue, &c->disk, err)) {
         free(c);
         return false;
     }
     c->engine = e;
     c->plan = &engine_model(e)->plan;
+    c->pages_suffice = pages_suffice(c->plan);
     prefix_tree_init(&c->tree, e, memory - queue);
     *out = c;
     return true;
@@ -80,9 +86,11 @@ static bool is_lasting(const cache_cursor *cursor, int length)
            length == page_end_before(cursor->n_shared_tokens);
 }
 
-int prefix_cache_next_stop(const cache_cursor *cursor, int length)
+int prefix_cache_next_stop(const prefix_cache *c, const cache_cursor *cursor, int length)
 {
     int stop = page_end_before(length) + PAGE_TOKENS;
+    if (c->pages_suffice && length < cursor->n_prompt_tokens)
+        stop = (int)round_up((size_t)stop, SNAPSHOT_INTERVAL);
     while (!is_lasting(cursor, stop) && stop < first_recent_stop(cursor->n_prompt_tokens))
         stop += PAGE_TOKENS;
     return length < cursor->n_prompt_tokens ? MIN_OF(stop, cursor->n_prompt_tokens) : stop;
@@ -127,7 +135,7 @@ static int search_disk(const prefix_cache *c, cache_cursor *cursor, int n_in_mem
     while (n_pages < cursor->n_loadable_pages && is_on_disk(c, cursor, ENTRY_PAGE, n_pages))
         n_pages++;
     for (; n_pages * PAGE_TOKENS > length; n_pages--)
-        if (is_on_disk(c, cursor, ENTRY_RINGS, n_pages - 1))
+        if (c->pages_suffice || is_on_disk(c, cursor, ENTRY_RINGS, n_pages - 1))
             return n_pages;
     return 0;
 }
@@ -139,9 +147,10 @@ static bool load_next(prefix_cache *c, cache_cursor *cursor, sequence *s, error 
     bool is_page = cursor->n_pages_loaded < n_pages;
     disk_entry entry = is_page ? entry_of(c, cursor, ENTRY_PAGE, cursor->n_pages_loaded)
                                : entry_of(c, cursor, ENTRY_RINGS, n_pages - 1);
-    uint8_t *bytes = disk_read(c->disk, &entry);
+    bool has_file = is_page || !c->pages_suffice;
+    uint8_t *bytes = has_file ? disk_read(c->disk, &entry) : NULL;
     bool ok;
-    if (!bytes) {
+    if (has_file && !bytes) {
         cursor->n_loadable_pages = entry.index;
         cursor->n_pages_to_load = 0;
         cursor->searched_disk = false;
@@ -163,7 +172,8 @@ static bool load_next(prefix_cache *c, cache_cursor *cursor, sequence *s, error 
 static bool load_some(prefix_cache *c, cache_cursor *cursor, sequence *s, error *err)
 {
     bool ok = true;
-    for (int i = 0; ok && i < PAGES_A_READ && cursor->n_pages_to_load > 0; i++)
+    int n_files = MIN_OF(PAGES_A_READ, DIV_UP(BYTES_A_READ, MAX_OF((int)c->plan->page_bytes, 1)));
+    for (int i = 0; ok && i < n_files && cursor->n_pages_to_load > 0; i++)
         ok = load_next(c, cursor, s, err);
     return ok;
 }
@@ -176,6 +186,8 @@ bool prefix_cache_resume(prefix_cache *c, cache_cursor *cursor, sequence *s, boo
 
     int n_tokens = (int)cursor->tokens->count - 1; /* the last must run, to give its logits */
     prefix_match match = prefix_tree_match(&c->tree, cursor->tokens->ids, n_tokens);
+    if (c->pages_suffice && match.last_page->end > match.stop->end)
+        match.stop = match.last_page;
     int length = MAX_OF(match.stop->end, sequence_length(s));
     if (!cursor->started) {
         cursor->started = true;
@@ -214,9 +226,8 @@ static bool store_pages(prefix_cache *c, cache_cursor *cursor, sequence *s, int 
     return true;
 }
 
-static bool store(prefix_cache *c, cache_cursor *cursor, sequence *s, error *err)
+static bool store(prefix_cache *c, cache_cursor *cursor, sequence *s, int n_pages, error *err)
 {
-    int n_pages = sequence_length(s) / PAGE_TOKENS;
     if (!has_keys(c, cursor, n_pages))
         return true;
     disk_use(c->disk, cursor->keys, n_pages);
@@ -224,7 +235,7 @@ static bool store(prefix_cache *c, cache_cursor *cursor, sequence *s, error *err
         return false;
     int n_tokens = cursor->n_pages_stored * PAGE_TOKENS;
     const prefix_node *node = prefix_tree_match(&c->tree, cursor->tokens->ids, n_tokens).last_page;
-    for (; node->parent; node = node->parent) {
+    for (; node->parent && !c->pages_suffice; node = node->parent) {
         int index = node->parent->end / PAGE_TOKENS;
         if (!node->snapshot || disk_will_have(c->disk, ENTRY_RINGS, cursor->keys[index]))
             continue;
@@ -261,9 +272,8 @@ static void thin(prefix_cache *c, cache_cursor *cursor, int length)
                          forget_on_disk, &t);
 }
 
-bool prefix_cache_keep(prefix_cache *c, cache_cursor *cursor, sequence *s, bool is_last, error *err)
+bool prefix_cache_keep(prefix_cache *c, cache_cursor *cursor, sequence *s, int length, bool is_last, error *err)
 {
-    int length = sequence_length(s);
     bool ends_prompt = length == cursor->n_prompt_tokens && !is_last;
     bool lasting = is_lasting(cursor, length);
     const int32_t *tokens = cursor->tokens->ids;
@@ -274,5 +284,5 @@ bool prefix_cache_keep(prefix_cache *c, cache_cursor *cursor, sequence *s, bool 
     if (!is_covered && !prefix_tree_keep(&c->tree, s, tokens, length, lasting, err))
         return false;
     thin(c, cursor, length);
-    return !(lasting || ends_prompt || is_last) || store(c, cursor, s, err);
+    return !(lasting || ends_prompt || is_last) || store(c, cursor, s, length / PAGE_TOKENS, err);
 }

@@ -39,11 +39,11 @@ bool prefix_cache_resume(prefix_cache *c, cache_cursor *cursor, sequence *s, boo
                          error *err);
 
 /* The first length above this one at which prefix_cache_keep() wants to be called. */
-int prefix_cache_next_stop(const cache_cursor *cursor, int length);
+int prefix_cache_next_stop(const prefix_cache *c, const cache_cursor *cursor, int length);
 
-/* Keeps the state at the sequence's length. Call it at each stop, and with `is_last` when the
- * sequence is about to close. Fails only if the device does. */
-bool prefix_cache_keep(prefix_cache *c, cache_cursor *cursor, sequence *s, bool is_last,
+/* Keeps the state at a length that the sequence could roll back to. Call it at each stop, and with
+ * `is_last` when the sequence is about to close. Fails only if the device does. */
+bool prefix_cache_keep(prefix_cache *c, cache_cursor *cursor, sequence *s, int length, bool is_last,
                        error *err);
 
 #endif

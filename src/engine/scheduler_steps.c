@@ -1,0 +1,237 @@
+/* Prompt tokens always run in prefill steps and reply tokens always in decode steps. With what
+ * backend.h guarantees for each kind, a reply then depends neither on its neighbours, nor on its
+ * drafts, nor on where the steps were cut. */
+#include "engine/scheduler_private.h"
+
+#include "base/clock.h"
+#include "base/util.h"
+
+enum {
+    /* While other requests run, prefill steps are this much shorter, but not below the next. */
+    SHARED_PREFILL_DIVISOR = 4,
+    FEWEST_SHARED_ROWS = 32,
+    DECODE_STEPS_A_PREFILL = 4, /* after such a step; fewer after a shorter one */
+};
+
+static bool pick_token(scheduler *s, job *j, int output, sampled_token *out, error *err)
+{
+    const request_hooks *hooks = &j->hooks;
+    *out = (sampled_token){0};
+    if (!engine_best_token(s->engine, output, &out->token, err))
+        return false;
+    token_mask allowed = hooks->allowed_tokens ? hooks->allowed_tokens(hooks->context) : NULL;
+    bool best_is_allowed = !allowed || (allowed[out->token / 32] >> out->token % 32 & 1);
+    if (best_is_allowed && !hooks->edit_logits && sampler_is_greedy(j->sampler))
+        return true;
+    if (!engine_logits(s->engine, output, s->logits, err))
+        return false;
+    if (hooks->edit_logits)
+        hooks->edit_logits(hooks->context, s->logits, engine_model(s->engine)->n_vocab);
+    return sampler_pick(j->sampler, s->logits, allowed, out, err);
+}
+
+static bool emit_token(scheduler *s, job *j, int output, error *err)
+{
+    sampled_token sampled;
+    if (!pick_token(s, j, output, &sampled, err))
+        return false;
+    token_list_add(&j->tokens, &sampled.token, 1);
+    if (j->tokens.failed)
+        return error_no_memory(err);
+    if (j->result.n_generated_tokens++ == 0)
+        j->first_token_at = clock_seconds();
+    pthread_mutex_lock(&s->lock);
+    s->stats.n_generated_tokens++;
+    pthread_mutex_unlock(&s->lock);
+    if (j->hooks.on_token && !j->hooks.on_token(j->hooks.context, &sampled))
+        job_end(j, FINISH_STOPPED);
+    else if (j->result.n_generated_tokens == j->max_tokens)
+        job_end(j, FINISH_MAX_TOKENS);
+    else if ((int)j->tokens.count == engine_context_tokens(s->engine))
+        job_end(j, FINISH_CONTEXT);
+    return true;
+}
+
+/* Returns false if the job was cancelled. */
+static bool report_prefill(job *j)
+{
+    const request_result *r = &j->result;
+    if (j->hooks.on_prefill && r->n_generated_tokens == 0 &&
+        !j->hooks.on_prefill(j->hooks.context, sequence_length(j->sequence), r->n_cached_tokens,
+                             r->n_prompt_tokens))
+        job_end(j, FINISH_CANCELLED);
+    return !j->ended;
+}
+
+/* After the job's sequence has grown from `start`. Accepted drafts may have passed the stop. */
+static bool keep_at_stop(scheduler *s, job *j, int start, error *err)
+{
+    int stop = prefix_cache_next_stop(s->cache, &j->cursor, start);
+    return stop > sequence_length(j->sequence) ||
+           prefix_cache_keep(s->cache, &j->cursor, j->sequence, stop, false, err);
+}
+
+static void count_step(scheduler *s, int n_prefilled, double seconds, double pass_seconds)
+{
+    scheduler_stats *n = &s->stats;
+    pthread_mutex_lock(&s->lock);
+    *(n_prefilled ? &n->n_prefill_steps : &n->n_decode_steps) += 1;
+    *(n_prefilled ? &n->prefill_seconds : &n->decode_seconds) += seconds;
+    n->n_prefilled_tokens += (uint64_t)n_prefilled;
+    n->drafter_seconds += pass_seconds;
+    pthread_mutex_unlock(&s->lock);
+}
+
+static int tokens_behind(const job *j)
+{
+    return (int)j->tokens.count - sequence_length(j->sequence);
+}
+
+static bool is_decoding(const job *j)
+{
+    return j->result.n_generated_tokens > 0 && tokens_behind(j) == 1;
+}
+
+static bool is_cancelled(scheduler *s, const job *j)
+{
+    pthread_mutex_lock(&s->lock);
+    bool cancelled = j->cancelled;
+    pthread_mutex_unlock(&s->lock);
+    return cancelled;
+}
+
+/* Emits a token for the job's first row and for each accepted draft, and forgets the other rows. */
+static bool take_turn(scheduler *s, job *j, const draft_turn *turn, error *err)
+{
+    int start = (int)j->tokens.count - 1, n_accepted = 0;
+    do {
+        if (!emit_token(s, j, turn->first_output + n_accepted, err))
+            return false;
+        if (!draft_turn_accepts(turn, n_accepted))
+            break;
+        n_accepted++;
+    } while (!j->ended && !is_cancelled(s, j));
+    j->result.n_drafted_tokens += turn->n_drafts;
+    j->result.n_accepted_tokens += n_accepted;
+    pthread_mutex_lock(&s->lock);
+    s->stats.n_drafted_tokens += (uint64_t)turn->n_drafts;
+    s->stats.n_accepted_tokens += (uint64_t)n_accepted;
+    pthread_mutex_unlock(&s->lock);
+    return sequence_roll_back(j->sequence, (int)j->tokens.count - 1, err) &&
+           keep_at_stop(s, j, start, err);
+}
+
+/* Drafts go on to a new page only while there is one for every request. */
+static draft_turn turn_of(const scheduler *s, job *j, bool has_spare_pages)
+{
+    int n_tokens = (int)j->tokens.count, context = engine_context_tokens(s->engine);
+    int most_length = has_spare_pages ? context : DIV_UP(n_tokens, PAGE_TOKENS) * PAGE_TOKENS;
+    int most_tokens = context - n_tokens;
+    if (j->max_tokens > 0)
+        most_tokens = MIN_OF(most_tokens, j->max_tokens - j->result.n_generated_tokens);
+    return (draft_turn){.sequence = j->sequence,
+                        .text = &j->tokens,
+                        .state = &j->draft,
+                        .most_tokens = most_tokens,
+                        .most_length = MIN_OF(most_length, context)};
+}
+
+static void decode(scheduler *s)
+{
+    job *jobs[ENGINE_MAX_SEQUENCES];
+    draft_turn turns[ENGINE_MAX_SEQUENCES];
+    bool has_spare_pages = scheduler_pages_left(s, DECODE_ROWS) >= 0;
+    int n = 0;
+    error err;
+    for (int i = 0; i < s->n_running; i++) {
+        job *j = s->running[i];
+        if (!is_decoding(j))
+            continue;
+        if (!sequence_reserve(j->sequence, (int)j->tokens.count, &err)) {
+            job_fail(s, j, &err);
+            continue;
+        }
+        jobs[n] = j;
+        turns[n++] = turn_of(s, j, has_spare_pages);
+    }
+    double start = clock_seconds();
+    bool ran = n > 0 && drafting_step(&s->drafting, turns, n, &err);
+    if (ran)
+        count_step(s, 0, clock_seconds() - start, s->drafting.pass_seconds);
+    for (int i = 0; i < n; i++)
+        if (!ran || !take_turn(s, jobs[i], &turns[i], &err))
+            job_fail(s, jobs[i], &err);
+}
+
+static int prefill_rows(const scheduler *s)
+{
+    int rows = engine_memory(s->engine)->prefill_rows;
+    int shared = MAX_OF(rows / SHARED_PREFILL_DIVISOR, FEWEST_SHARED_ROWS);
+    return s->n_running > 1 ? MIN_OF(rows, shared) : rows;
+}
+
+/* One piece of the prompt, or of the reply of a request that had to step back. */
+static bool catch_up(scheduler *s, job *j, error *err)
+{
+    bool more;
+    if (!prefix_cache_resume(s->cache, &j->cursor, j->sequence, &more, err))
+        return false;
+    int length = sequence_length(j->sequence);
+    request_result *r = &j->result;
+    if (r->n_generated_tokens == 0) {
+        r->n_cached_tokens = MAX_OF(r->n_cached_tokens, length - j->n_prefilled);
+        r->n_disk_tokens = MIN_OF(j->cursor.n_disk_tokens, r->n_cached_tokens);
+    }
+    if (more || is_decoding(j) || !report_prefill(j))
+        return true;
+    bool prefill = length < r->n_prompt_tokens;
+    int n_tokens = MIN_OF(prefix_cache_next_stop(s->cache, &j->cursor, length) - length, tokens_behind(j));
+    n_tokens = MIN_OF(n_tokens, prefill ? prefill_rows(s) : DECODE_ROWS);
+    feed piece = {j->sequence, j->tokens.ids + length, n_tokens, 1};
+    if (prefill) {
+        j->n_prefilled += n_tokens;
+        s->decode_steps_owed = DIV_UP(DECODE_STEPS_A_PREFILL * n_tokens, prefill_rows(s));
+    }
+    double start = clock_seconds();
+    if (!engine_step(s->engine, prefill, &piece, 1, err))
+        return false;
+    count_step(s, prefill ? n_tokens : 0, clock_seconds() - start, 0);
+    int32_t best; /* is read because a broken state must not be cached */
+    return engine_best_token(s->engine, 0, &best, err) && keep_at_stop(s, j, length, err) &&
+           (tokens_behind(j) > 0 || !report_prefill(j) || emit_token(s, j, 0, err));
+}
+
+/* By turns the oldest, so that none starves, and the one with the least left, so that a short
+ * prompt does not wait for a long one. One that has not looked in the cache yet may be short. */
+static job *next_to_catch_up(const scheduler *s)
+{
+    job *chosen = NULL;
+    int least = 0;
+    for (int i = 0; i < s->n_running; i++) {
+        job *j = s->running[i];
+        int left = j->cursor.started ? tokens_behind(j) : 0;
+        if (!is_decoding(j) && (!chosen || (!s->oldest_is_next && left < least))) {
+            chosen = j;
+            least = left;
+        }
+    }
+    return chosen;
+}
+
+void scheduler_advance(scheduler *s)
+{
+    bool any_decoding = false;
+    for (int i = 0; i < s->n_running; i++)
+        any_decoding = any_decoding || is_decoding(s->running[i]);
+    job *behind = next_to_catch_up(s);
+    if (!behind || (any_decoding && s->decode_steps_owed > 0)) {
+        decode(s);
+        s->decode_steps_owed -= s->decode_steps_owed > 0;
+    } else {
+        error err;
+        s->decode_steps_owed = 1;
+        if (!catch_up(s, behind, &err))
+            job_fail(s, behind, &err);
+        s->oldest_is_next = !s->oldest_is_next;
+    }
+}
