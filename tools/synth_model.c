@@ -8,7 +8,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum { MAX_LAYERS = 127, MAX_EXPERTS = 512 };
+enum { MAX_LAYERS = 127, MAX_EXPERTS = 512, MAX_SHARDS = 99 };
 
 static const char usage[] =
     "usage: synth_model OUT.gguf [options]\n"
@@ -22,6 +22,8 @@ static const char usage[] =
     "types\n"
     "  --expert-type T  the published types, but routed experts of this one\n"
     "  --share-experts  store one layer's routed experts for all\n"
+    "  --dialect NAME   published (the default), or as other publishers write: renamed or bare\n"
+    "  --shards N       up to 99; OUT is the first, NAME-00001-of-0000N.gguf\n"
     "  --seed N         the default is 1\n";
 
 static bool choose(const char *text, const char *const *names, size_t n_names, int *out)
@@ -66,6 +68,7 @@ static bool set_option(const char *name, const char *text, synth_options *option
                                          "speck", "glm-speck", "glm-tiny", "glm"};
     static const char *const weights[] = {"q2",  "q4",   "mxfp4", "f32",
                                           "f16", "bf16", "q2-q4", "mixed"};
+    static const char *const dialects[] = {"published", "renamed", "bare"};
     int choice;
     if (strcmp(name, "--shape") == 0 && choose(text, shapes, COUNT_OF(shapes), &choice))
         options->shape = (synth_shape)choice;
@@ -75,6 +78,10 @@ static bool set_option(const char *name, const char *text, synth_options *option
         return choose_type(text, SYNTH_ONE_TYPE, options);
     else if (strcmp(name, "--expert-type") == 0)
         return choose_type(text, SYNTH_EXPERT_TYPE, options);
+    else if (strcmp(name, "--dialect") == 0 && choose(text, dialects, COUNT_OF(dialects), &choice))
+        options->dialect = (synth_dialect)choice;
+    else if (strcmp(name, "--shards") == 0)
+        return read_count(text, MAX_SHARDS, &options->n_shards);
     else if (strcmp(name, "--layers") == 0)
         return read_count(text, MAX_LAYERS, &options->n_layers);
     else if (strcmp(name, "--experts") == 0)

@@ -1,6 +1,7 @@
 #include "gguf/gguf.h"
 
 #include "base/util.h"
+#include "gguf/shards.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -134,29 +135,57 @@ static bool read_value(reader *r, gguf_value *v)
     return skip(r, count * element_bytes(type));
 }
 
-static bool refuse_type(const reader *r, const char *name, uint32_t type)
+static const char *foreign_type_name(uint32_t type)
 {
     static const char *const known[] = {
         [2] = "Q4_0",   [3] = "Q4_1",   [6] = "Q5_0",   [7] = "Q5_1",
         [9] = "Q8_1",   [15] = "Q8_K",  [19] = "IQ1_S", [20] = "IQ4_NL",
         [29] = "IQ1_M", [34] = "TQ1_0", [35] = "TQ2_0"};
+    return type < COUNT_OF(known) && known[type] ? known[type] : "unknown";
+}
+
+/* A line for each type, and one that says what to look for instead. */
+static void note_foreign_types(gguf *file)
+{
+    enum { MAX_TYPES = 8 };
+    struct {
+        const tensor *first;
+        int n_others;
+    } found[MAX_TYPES] = {0};
+    for (const tensor *t = file->tensors; t < file->tensors + file->n_tensors; t++) {
+        int i = 0;
+        while (i < MAX_TYPES && found[i].first && found[i].first->type != t->type)
+            i++;
+        if (type_lookup(t->type) || i == MAX_TYPES)
+            continue;
+        if (found[i].first)
+            found[i].n_others++;
+        else
+            found[i].first = t;
+    }
+    for (int i = 0; i < MAX_TYPES && found[i].first; i++) {
+        const tensor *t = found[i].first;
+        char others[32] = " has";
+        if (found[i].n_others > 0)
+            snprintf(others, sizeof others, " and %d more have", found[i].n_others);
+        problems_add(&file->problems, "tensor %s%s the unsupported weight type %" PRIu32 " (%s)",
+                     t->name, others, (uint32_t)t->type, foreign_type_name(t->type));
+    }
     char readable[256] = "";
     for (uint32_t id = 0; id < UINT8_MAX; id++)
         if (type_lookup(id)) {
             size_t used = strlen(readable);
             snprintf(readable + used, sizeof readable - used, " %s", type_lookup(id)->name);
         }
-    return error_set(r->err, ERR_UNSUPPORTED,
-                     "%s stores tensor %s in weight type %" PRIu32
-                     " (%s), which rorqual does not read; use a file made of these types:%s",
-                     r->file->path, name, type,
-                     type < COUNT_OF(known) && known[type] ? known[type] : "unknown", readable);
+    if (found[0].first)
+        problems_add(&file->problems, "use a file made of these types:%s", readable);
 }
 
 static bool set_shape(const reader *r, tensor *t, const uint64_t sizes[MAX_RANK])
 {
     const uint64_t max_values = (uint64_t)1 << 48;
-    const type_info *info = type_lookup(t->type);
+    static const type_info foreign = {"", 1, 0};
+    const type_info *info = type_lookup(t->type) ? type_lookup(t->type) : &foreign;
     uint64_t n_values = 1;
     for (int i = 0; i < MAX_RANK; i++) {
         if (sizes[i] == 0 || sizes[i] > INT32_MAX || sizes[i] > max_values / n_values)
@@ -190,8 +219,6 @@ static bool read_tensor(reader *r, tensor *t, char *name)
         return corrupt(r, "tensor %s has %" PRIu32 " dimensions", name, rank);
     if (!take(r, sizes, rank * sizeof *sizes) || !take(r, &type, 4) || !take(r, &t->file_offset, 8))
         return false;
-    if (!type_lookup(type))
-        return refuse_type(r, name, type);
     t->type = (tensor_type)type;
     return set_shape(r, t, sizes);
 }
@@ -231,6 +258,11 @@ static int compare_names(const void *a, const void *b)
     return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
 }
 
+void gguf_sort_tensors(gguf *file)
+{
+    qsort(file->tensors, (size_t)file->n_tensors, sizeof(tensor), compare_names);
+}
+
 static bool read_header(gguf *file, error *err)
 {
     reader r = {.file = file, .err = err};
@@ -244,7 +276,7 @@ static bool read_header(gguf *file, error *err)
                          file->names + (size_t)i * (GGUF_MAX_NAME_BYTES + 1)))
             return false;
     file->header_bytes = r.at;
-    qsort(file->tensors, (size_t)file->n_tensors, sizeof(tensor), compare_names);
+    gguf_sort_tensors(file);
     for (int i = 1; i < file->n_tensors; i++)
         if (compare_names(&file->tensors[i - 1], &file->tensors[i]) == 0)
             return corrupt(&r, "two tensors are named %s", file->tensors[i].name);
@@ -267,7 +299,7 @@ static bool map_file(gguf *file, error *err)
     if (bytes == MAP_FAILED)
         return error_set(err, ERR_IO, "cannot map %s into memory: %s", file->path, strerror(errno));
     file->bytes = bytes;
-    file->size_bytes = (size_t)status.st_size;
+    file->size_bytes = file->mapped_bytes = (size_t)status.st_size;
     return true;
 }
 
@@ -292,12 +324,33 @@ static bool hand_over(gguf *file, bool ok, gguf **out)
     return ok;
 }
 
-bool gguf_open(const char *path, gguf **out, error *err)
+bool gguf_open_shard(const char *path, gguf **out, error *err)
 {
     gguf *file = new_file(path);
     if (!file)
         return error_no_memory(err);
     return hand_over(file, map_file(file, err) && read_header(file, err), out);
+}
+
+bool gguf_open_partly(const char *path, gguf **out, error *err)
+{
+    if (!gguf_open_shard(path, out, err) || !hand_over(*out, gguf_add_shards(*out, err), out))
+        return false;
+    note_foreign_types(*out);
+    return true;
+}
+
+bool gguf_check(const gguf *file, error *err)
+{
+    if (!problems_exist(&file->problems))
+        return true;
+    error_format(err, ERR_BAD_MODEL, "%s cannot be used:", file->path);
+    return problems_append(&file->problems, err);
+}
+
+bool gguf_open(const char *path, gguf **out, error *err)
+{
+    return gguf_open_partly(path, out, err) && hand_over(*out, gguf_check(*out, err), out);
 }
 
 bool gguf_open_memory(const char *name, const void *bytes, size_t size_bytes, gguf **out,
@@ -308,15 +361,21 @@ bool gguf_open_memory(const char *name, const void *bytes, size_t size_bytes, gg
         return error_no_memory(err);
     file->bytes = bytes;
     file->size_bytes = size_bytes;
-    return hand_over(file, read_header(file, err), out);
+    bool ok = read_header(file, err);
+    if (ok)
+        note_foreign_types(file);
+    return hand_over(file, ok && gguf_check(file, err), out);
 }
 
 void gguf_close(gguf *file)
 {
     if (!file)
         return;
-    if (file->fd >= 0 && file->bytes)
-        munmap((void *)file->bytes, file->size_bytes);
+    for (int i = 0; i < file->n_other_shards; i++)
+        gguf_close(file->other_shards[i]);
+    free(file->other_shards);
+    if (file->mapped_bytes > 0)
+        munmap((void *)file->bytes, file->mapped_bytes);
     if (file->fd >= 0)
         close(file->fd);
     free(file->values);

@@ -1,14 +1,17 @@
-/* Reads a GGUF file through a read-only mapping. Nothing is copied: strings, arrays and tensors
- * point into the mapping and live until gguf_close(). All of them were bounds-checked on opening.
- * An open file may be read from any thread. */
+/* Reads a GGUF file, or all shards of a model as if they were one, through read-only mappings.
+ * Nothing is copied: strings, arrays and tensors point into the mapping and live until
+ * gguf_close(). All of them were bounds-checked on opening. An open file may be read from any
+ * thread. */
 #ifndef RORQUAL_GGUF_GGUF_H
 #define RORQUAL_GGUF_GGUF_H
 
+#include "gguf/problems.h"
 #include "gguf/tensor.h"
 
 enum {
     GGUF_MAX_KEYS = 1 << 16,
     GGUF_MAX_TENSORS = 1 << 16,
+    GGUF_MAX_SHARDS = 512,
     GGUF_MAX_ARRAY_LENGTH = 1 << 24,
     GGUF_MAX_NAME_BYTES = 127, /* of a tensor */
     GGUF_MAX_ALIGNMENT = 1 << 20,
@@ -45,20 +48,34 @@ typedef struct {
     const uint8_t *data;
 } gguf_value;
 
+/* `tensors` and `size_bytes` cover all shards; the rest is the first one's. */
 typedef struct gguf {
     char *path;
     int fd;
     const uint8_t *bytes;
-    size_t size_bytes;
+    size_t size_bytes, mapped_bytes;
     size_t header_bytes; /* up to the end of the tensor list */
     gguf_value *values;
     tensor *tensors; /* sorted by name */
     int n_values, n_tensors;
     char *names; /* holds the tensors' names */
+    struct gguf **other_shards;
+    int n_other_shards;
+    problem_list problems; /* only after gguf_open_partly() */
+    bool lacks_shards;
 } gguf;
 
+/* `path` is the file, or its first shard. */
 bool gguf_open(const char *path, gguf **out, error *err);
-/* The same for bytes in memory, which are borrowed and aligned as malloc() aligns. */
+
+/* Goes on without shards that are missing or damaged, and keeps tensors of types that type_lookup()
+ * does not know, as empty. A binder can then report these with its own problems. Nothing else may
+ * use the file before it has passed gguf_check(). */
+bool gguf_open_partly(const char *path, gguf **out, error *err);
+bool gguf_check(const gguf *file, error *err);
+
+/* As gguf_open(), for one file's bytes in memory, which are borrowed and aligned as malloc()
+ * aligns. */
 bool gguf_open_memory(const char *name, const void *bytes, size_t size_bytes, gguf **out,
                       error *err);
 void gguf_close(gguf *file); /* takes NULL */

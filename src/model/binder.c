@@ -7,35 +7,45 @@
 #include <stdio.h>
 #include <string.h>
 
+enum { MAX_LISTED_LAYERS = 2 }; /* that have the same problem */
+
+/* Parts of the published tensor names, and what other publishers have in their place. */
+static const struct {
+    const char *published, *other;
+} aliases[] = {
+    {"output_hc_", "hc_head_"},
+    {"attn_kv.", "attn_kv_latent."},
+    {"attn_kv.", "attn_kv_a_mqa."},
+    {"attn_compressor_", "attn_compress_"},
+    {"indexer_compressor_", "indexer.compress_"},
+    {"exp_probs_b.bias", "exp_probs_b.weight"},
+};
+
+/* Alone, this is for what the file's own problems explain. */
+static void count_problem(binder *b)
+{
+    if (b->n_problems++ == 0)
+        b->problems = b->file->problems;
+}
+
 void binder_complain(binder *b, const char *format, ...)
 {
-    char problem[256];
+    count_problem(b);
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(problem, sizeof problem, format, arguments);
+    problems_add_list(&b->problems, format, arguments);
     va_end(arguments);
-    if (strstr(b->problems, problem)) /* a per-layer key would repeat it for each layer */
-        return;
-    b->n_problems++;
-    size_t used = strlen(b->problems);
-    size_t room = sizeof b->problems - used;
-    if ((size_t)snprintf(b->problems + used, room, "\n  %s", problem) < room)
-        b->n_listed++;
-    else
-        b->problems[used] = '\0';
 }
 
 bool binder_finish(const binder *b, error *err)
 {
     if (b->n_problems == 0)
         return true;
-    char more[32] = "";
-    if (b->n_problems > b->n_listed)
-        snprintf(more, sizeof more, "\n  and %d more", b->n_problems - b->n_listed);
-    return error_set(err, ERR_BAD_MODEL,
-                     "%s is not a whole %s model in the published layout; download it again, or "
-                     "use another file:%s%s",
-                     b->file->path, b->architecture, b->problems, more);
+    error_format(err, ERR_BAD_MODEL,
+                 "%s is not a whole %s model that rorqual reads; download it again, or use another "
+                 "file:",
+                 b->file->path, b->architecture);
+    return problems_append(&b->problems, err);
 }
 
 const gguf_value *binder_find(const binder *b, const char *key)
@@ -88,30 +98,96 @@ float bind_number_at(binder *b, const char *key, int index, double min, double m
     return (float)read_key(b, key, index, false, min, max);
 }
 
+int bind_integer_or(binder *b, const char *key, int64_t fallback, int min, int max)
+{
+    bool is_stated = binder_find(b, key) != NULL;
+    if (!is_stated && fallback >= min && fallback <= max)
+        return (int)fallback;
+    if (is_stated || !b->file->lacks_shards)
+        return bind_integer(b, key, min, max);
+    count_problem(b);
+    return min;
+}
+
+float bind_number_or(binder *b, const char *key, float fallback, double min, double max)
+{
+    return binder_find(b, key) ? bind_number(b, key, min, max) : fallback;
+}
+
 void bind_constant(binder *b, const char *key, int expected)
 {
     if (binder_find(b, key))
         bind_integer(b, key, expected, expected);
 }
 
+typedef struct {
+    char text[GGUF_MAX_NAME_BYTES + 1];
+} full_name;
+
+static full_name name_in_layer(const binder *b, const char *start, const char *rest)
+{
+    full_name full;
+    if (b->layer == BINDER_NO_LAYER)
+        snprintf(full.text, sizeof full.text, "%s%s", start, rest);
+    else
+        snprintf(full.text, sizeof full.text, "%s.%d.%s%s", b->block_name ? b->block_name : "blk",
+                 b->layer, start, rest);
+    return full;
+}
+
+/* Some publishers leave ".weight" out. */
+static const tensor *find_named(const binder *b, full_name name)
+{
+    const tensor *t = gguf_find_tensor(b->file, name.text);
+    char *suffix = strrchr(name.text, '.');
+    if (t || !suffix || strcmp(suffix, ".weight") != 0)
+        return t;
+    *suffix = '\0';
+    return gguf_find_tensor(b->file, name.text);
+}
+
+const tensor *binder_find_tensor(const binder *b, const char *name)
+{
+    const tensor *t = find_named(b, name_in_layer(b, name, ""));
+    for (size_t i = 0; !t && i < COUNT_OF(aliases); i++) {
+        size_t length = strlen(aliases[i].published);
+        if (strncmp(name, aliases[i].published, length) == 0)
+            t = find_named(b, name_in_layer(b, aliases[i].other, name + length));
+    }
+    return t;
+}
+
+/* One fault in every layer must not crowd the others out of the message. */
+static const tensor *refuse_tensor(binder *b, const char *name, const char *fault)
+{
+    char in_any_layer[2 * sizeof(full_name)];
+    snprintf(in_any_layer, sizeof in_any_layer, ".%s %s", name, fault);
+    int n_listed = 0;
+    for (const char *at = b->problems.text; (at = strstr(at, in_any_layer)); at++)
+        n_listed++;
+    if (n_listed < MAX_LISTED_LAYERS)
+        binder_complain(b, "tensor %s %s", name_in_layer(b, name, "").text, fault);
+    else
+        b->problems.n_unlisted++;
+    return NULL;
+}
+
 static const tensor *find_shaped(binder *b, const char *name, int n_columns, int n_rows,
                                  int n_matrices)
 {
-    char full[GGUF_MAX_NAME_BYTES + 1];
-    if (b->layer == BINDER_NO_LAYER)
-        snprintf(full, sizeof full, "%s", name);
-    else
-        snprintf(full, sizeof full, "%s.%d.%s", b->block_name ? b->block_name : "blk", b->layer,
-                 name);
-    const tensor *t = gguf_find_tensor(b->file, full);
-    if (!t)
-        binder_complain(b, "tensor %s is missing", full);
-    else if (t->n_columns != n_columns || t->n_rows != n_rows || t->n_matrices != n_matrices)
-        binder_complain(b, "tensor %s is %" PRId64 " x %" PRId64 " x %" PRId64 ", not %d x %d x %d",
-                        full, t->n_columns, t->n_rows, t->n_matrices, n_columns, n_rows,
-                        n_matrices);
-    else
+    const tensor *t = binder_find_tensor(b, name);
+    if (!t && !b->file->lacks_shards)
+        return refuse_tensor(b, name, "is missing");
+    if (t && (t->n_columns != n_columns || t->n_rows != n_rows || t->n_matrices != n_matrices)) {
+        char fault[120];
+        snprintf(fault, sizeof fault,
+                 "is %" PRId64 " x %" PRId64 " x %" PRId64 ", not %d x %d x %d", t->n_columns,
+                 t->n_rows, t->n_matrices, n_columns, n_rows, n_matrices);
+        return refuse_tensor(b, name, fault);
+    }
+    if (t && type_lookup(t->type))
         return t;
+    count_problem(b);
     return NULL;
 }
 

@@ -12,20 +12,25 @@ typedef struct {
     const char *architecture; /* the prefix of its keys */
     int layer;                /* gives tensor names the prefix "blk.N." */
     const char *block_name;   /* if set, it takes the place of "blk" */
-    int n_problems, n_listed;
-    char problems[640];
+    int n_problems;
+    problem_list problems; /* from the first on, with the file's own in front */
 } binder;
 
 void binder_complain(binder *b, const char *format, ...) __attribute__((format(printf, 2, 3)));
 bool binder_finish(const binder *b, error *err);
 
 const gguf_value *binder_find(const binder *b, const char *key);
+/* Under its published name or another publisher's, or NULL. Its type may be unknown. */
+const tensor *binder_find_tensor(const binder *b, const char *name);
 
 /* After a problem these return `min`. A single value serves for every index. */
 int bind_integer(binder *b, const char *key, int min, int max);
 int bind_integer_at(binder *b, const char *key, int index, int min, int max);
 float bind_number(binder *b, const char *key, double min, double max);
 float bind_number_at(binder *b, const char *key, int index, double min, double max);
+/* For keys that some publishers leave out. A fallback outside the limits means there is none. */
+int bind_integer_or(binder *b, const char *key, int64_t fallback, int min, int max);
+float bind_number_or(binder *b, const char *key, float fallback, double min, double max);
 /* For a key that may be absent, but that has only one value that rorqual implements. */
 void bind_constant(binder *b, const char *key, int expected);
 

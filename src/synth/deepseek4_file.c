@@ -53,8 +53,9 @@ static int hash_layers_of(const dimensions *d)
 static void add_shape_keys(generator *g, const dimensions *d)
 {
     gguf_writer *w = &g->writer;
+    bool is_bare = g->options->dialect == DIALECT_BARE;
     const number_key keys[] = {
-        {"block_count", GGUF_U32, d->n_layers},
+        {"block_count", GGUF_U32, d->n_layers + is_bare},
         {"context_length", GGUF_U32, 1 << 20},
         {"embedding_length", GGUF_U32, d->width},
         {"vocab_size", GGUF_U32, d->n_vocab},
@@ -97,7 +98,12 @@ static void add_shape_keys(generator *g, const dimensions *d)
         encode_number(&limits, GGUF_F32, 10);
     }
     encode_number(&ratios, GGUF_I32, 0); /* for the prediction layer, which is in another file */
-    writer_add_array(w, "deepseek4.attention.compress_ratios", GGUF_I32, d->n_layers + 1, &ratios);
+    if (g->options->dialect != DIALECT_PUBLISHED)
+        writer_add_number(w, "deepseek4.nextn_predict_layers", GGUF_U32, 1);
+    if (is_bare)
+        writer_add_number(w, "deepseek4.swiglu_clamp_shexp", GGUF_F32, 10);
+    writer_add_array(w, "deepseek4.attention.compress_ratios", is_bare ? GGUF_U32 : GGUF_I32,
+                     d->n_layers + 1, &ratios);
     writer_add_array(w, "deepseek4.swiglu_clamp_exp", GGUF_F32, d->n_layers, &limits);
 }
 

@@ -1,6 +1,8 @@
 #include "synth/gguf_writer.h"
 
 #include "base/util.h"
+#include "gguf/shards.h"
+#include "synth/dialect.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -32,6 +34,8 @@ void encode_number(buffer *b, gguf_type type, double number)
         buffer_add(b, &(float){(float)number}, sizeof(float));
     else if (type == GGUF_BOOL)
         buffer_add(b, &(uint8_t){number != 0}, 1);
+    else if (type == GGUF_U16)
+        buffer_add(b, &(uint16_t){(uint16_t)number}, sizeof(uint16_t));
     else
         encode_u32(b, (uint32_t)(int64_t)number);
 }
@@ -45,7 +49,7 @@ void encode_text(buffer *b, const char *text)
 /* Returns false if a fault has taken the value's place. */
 static bool start_key(gguf_writer *w, const char *key, gguf_type type)
 {
-    if (is_target(w, FAULT_OMIT, key))
+    if (is_target(w, FAULT_OMIT, key) || dialect_omits_key(w->options->dialect, key))
         return false;
     bool as_text = is_target(w, FAULT_TEXT, key), as_number = is_target(w, FAULT_VALUE, key);
     if (as_text || (as_number && type != GGUF_F32))
@@ -120,6 +124,7 @@ static bool encode_header(const gguf_writer *w, buffer *header)
     uint64_t *offsets = calloc(w->n_tensors + 1, sizeof *offsets), end = 0;
     if (!offsets)
         return false;
+    buffer name = {0};
     buffer_add_string(header, "GGUF");
     encode_u32(header, 3);
     encode_u64(header, w->n_tensors);
@@ -132,7 +137,9 @@ static bool encode_header(const gguf_writer *w, buffer *header)
             end += round_up(data_bytes(t), ALIGNMENT);
         int sizes[] = {t->n_columns, t->n_rows, t->n_matrices};
         uint32_t rank = t->n_matrices > 1 ? 3 : t->n_rows > 1 ? 2 : 1;
-        encode_text(header, t->name);
+        buffer_clear(&name);
+        dialect_tensor_name(w->options->dialect, t->name, &name);
+        encode_text(header, buffer_span(&name).data);
         encode_u32(header, rank);
         for (uint32_t axis = 0; axis < rank; axis++)
             encode_u64(header, (uint64_t)sizes[axis]);
@@ -141,7 +148,9 @@ static bool encode_header(const gguf_writer *w, buffer *header)
         encode_u64(header, offsets[owner_of(w, i)]);
     }
     free(offsets);
-    return !header->failed;
+    bool ok = !header->failed && !name.failed;
+    buffer_free(&name);
+    return ok;
 }
 
 static bool pad(FILE *file, size_t size_bytes)
@@ -201,7 +210,7 @@ static bool write_file(const gguf_writer *w, const buffer *header, const char *p
     return fclose(file) == 0 && ok;
 }
 
-bool writer_finish(gguf_writer *w, const char *path, error *err)
+static bool write_whole(const gguf_writer *w, const char *path, error *err)
 {
     buffer header = {0}, unfinished = {0};
     buffer_format(&unfinished, "%s.%d.part", path, (int)getpid());
@@ -213,6 +222,41 @@ bool writer_finish(gguf_writer *w, const char *path, error *err)
     }
     buffer_free(&header);
     buffer_free(&unfinished);
+    return ok;
+}
+
+/* The first comes last, so that it is not there without the others. */
+static bool write_shards(gguf_writer *w, const char *first_path, error *err)
+{
+    int n_shards = w->options->n_shards;
+    bool ok = true;
+    for (int i = n_shards - 1; ok && i >= 0; i--) {
+        size_t start = w->n_tensors * (size_t)MAX_OF(i - 1, 0) / (size_t)(n_shards - 1);
+        gguf_writer shard = {.options = w->options,
+                             .tensors = w->tensors + start,
+                             .n_tensors = w->n_tensors * (size_t)i / (size_t)(n_shards - 1) - start,
+                             .failed = w->failed || w->keys.failed};
+        if (i == 0) {
+            buffer_add(&shard.keys, buffer_span(&w->keys).data, w->keys.size);
+            shard.n_keys = w->n_keys;
+        }
+        writer_add_number(&shard, "split.no", GGUF_U16, i);
+        writer_add_number(&shard, "split.count", GGUF_U16, n_shards);
+        writer_add_number(&shard, "split.tensors.count", GGUF_I32, (double)w->n_tensors);
+        buffer path = {0};
+        ok =
+            (gguf_shard_path(first_path, i, n_shards, &path) ||
+             error_set(err, ERR_INPUT, "name the first shard NAME-00001-of-%05d.gguf", n_shards)) &&
+            (!path.failed || error_no_memory(err)) && write_whole(&shard, path.data, err);
+        buffer_free(&path);
+        buffer_free(&shard.keys);
+    }
+    return ok;
+}
+
+bool writer_finish(gguf_writer *w, const char *path, error *err)
+{
+    bool ok = w->options->n_shards > 1 ? write_shards(w, path, err) : write_whole(w, path, err);
     buffer_free(&w->keys);
     free(w->tensors);
     return ok;

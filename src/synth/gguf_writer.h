@@ -1,4 +1,5 @@
-/* Writes a GGUF file of random tensors, and plants in it the fault that the options ask for. */
+/* Writes a GGUF file of random tensors, with the dialect, shards and fault that the options ask
+ * for. */
 #ifndef RORQUAL_SYNTH_GGUF_WRITER_H
 #define RORQUAL_SYNTH_GGUF_WRITER_H
 
@@ -32,7 +33,7 @@ void writer_add_number(gguf_writer *w, const char *key, gguf_type type, double n
 void writer_add_array(gguf_writer *w, const char *key, gguf_type type, int count, buffer *elements);
 void writer_add_tensor(gguf_writer *w, tensor_recipe recipe);
 
-/* For building arrays. The type is GGUF_U32, GGUF_I32, GGUF_F32 or GGUF_BOOL. */
+/* For building arrays. The type is GGUF_U16, GGUF_U32, GGUF_I32, GGUF_F32 or GGUF_BOOL. */
 void encode_number(buffer *b, gguf_type type, double number);
 void encode_text(buffer *b, const char *text);
 

@@ -38,6 +38,13 @@ typedef enum {
     SYNTH_EXPERT_TYPE, /* the routed experts have it */
 } synth_weights;
 
+/* How the file names things. The weights are the same in all. */
+typedef enum {
+    DIALECT_PUBLISHED,
+    DIALECT_RENAMED, /* other tensor names, and no keys that the tensors' shapes give */
+    DIALECT_BARE,    /* names without suffixes; V4's absent prediction layer counts as a block */
+} synth_dialect;
+
 /* What to do wrong to the key or tensor that synth_options.target names in full. */
 typedef enum {
     FAULT_NONE,
@@ -62,6 +69,9 @@ typedef struct {
     tensor_type type;
     int n_layers, n_experts; /* 0 for the shape's own; GLM's prediction block comes on top */
     bool dspark;             /* write the DSpark support file for this model instead */
+    synth_dialect dialect;
+    int n_shards; /* above 1, the path is the first's, PREFIX-00001-of-0000N.gguf, which has only
+                     keys */
 } synth_options;
 
 /* The file appears only when it is complete. */

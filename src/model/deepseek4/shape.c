@@ -43,13 +43,46 @@ static rope_table stretched_rope(binder *b, int n_pairs)
     return table;
 }
 
+static const tensor *find_in_layer(binder *b, int layer, const char *name)
+{
+    int outer_layer = b->layer;
+    b->layer = layer;
+    const tensor *t = binder_find_tensor(b, name);
+    b->layer = outer_layer;
+    return t;
+}
+
+/* A gap is then reported as a missing table. */
+static int count_hash_layers(binder *b, int n_layers)
+{
+    while (n_layers > 0 && !find_in_layer(b, n_layers - 1, "ffn_gate_tid2eid.weight"))
+        n_layers--;
+    return n_layers;
+}
+
+/* Some publishers count the prediction layer, which has no compressor, and may leave it out. */
+static int count_layers(binder *b)
+{
+    int n_blocks = bind_integer(b, "block_count", 1, V4_MAX_LAYERS), last = n_blocks - 1;
+    int64_t n_predicting = 0, ratio = -1;
+    gguf_integer(binder_find(b, "nextn_predict_layers"), 0, &n_predicting);
+    gguf_integer(binder_find(b, "attention.compress_ratios"), (size_t)last, &ratio);
+    bool last_predicts = n_predicting == 1 && last > 0 && ratio == 0 &&
+                         (!find_in_layer(b, last, "attn_norm.weight") ||
+                          find_in_layer(b, last, "nextn.enorm.weight"));
+    return n_blocks - last_predicts;
+}
+
 static void read_attention(binder *b, v4_shape *s)
 {
     s->n_heads = bind_integer(b, "attention.head_count", 1, MAX_HEADS);
     s->head_width = bind_integer(b, "attention.key_length", 1, MAX_HEAD_WIDTH);
     s->query_rank = bind_integer(b, "attention.q_lora_rank", 1, MAX_WIDTH);
-    s->n_output_groups = bind_integer(b, "attention.output_group_count", 1, MAX_HEADS);
-    s->output_rank = bind_integer(b, "attention.output_lora_rank", 1, MAX_WIDTH);
+    const tensor *output_a = find_in_layer(b, 0, "attn_output_a.weight");
+    int64_t n_groups = output_a ? s->n_heads * s->head_width / output_a->n_columns : 0;
+    s->n_output_groups = bind_integer_or(b, "attention.output_group_count", n_groups, 1, MAX_HEADS);
+    int64_t output_rank = output_a ? output_a->n_rows / s->n_output_groups : 0;
+    s->output_rank = bind_integer_or(b, "attention.output_lora_rank", output_rank, 1, MAX_WIDTH);
     s->window_tokens = bind_integer(b, "attention.sliding_window", 1, MAX_WINDOW);
     s->n_index_heads = bind_integer(b, "attention.indexer.head_count", 1, MAX_HEADS);
     s->index_width = bind_integer(b, "attention.indexer.key_length", FP4_BLOCK, MAX_HEAD_WIDTH);
@@ -76,7 +109,8 @@ static void read_experts(binder *b, v4_shape *s)
     s->n_experts = bind_integer(b, "expert_count", 1, MAX_EXPERTS);
     s->n_experts_used = bind_integer(b, "expert_used_count", 1, MAX_EXPERTS_USED);
     s->expert_width = bind_integer(b, "expert_feed_forward_length", 1, MAX_WIDTH);
-    s->n_hash_layers = bind_integer(b, "hash_layer_count", 0, V4_MAX_LAYERS);
+    s->n_hash_layers =
+        bind_integer_or(b, "hash_layer_count", count_hash_layers(b, s->n_layers), 0, V4_MAX_LAYERS);
     s->route_scale = bind_number(b, "expert_weights_scale", 0, 1e3);
     bind_constant(b, "expert_shared_count", 1);
     bind_constant(b, "expert_weights_norm", 1);
@@ -87,14 +121,16 @@ static void read_experts(binder *b, v4_shape *s)
 
 void v4_read_shape(binder *b, v4_shape *shape)
 {
-    shape->n_layers = bind_integer(b, "block_count", 1, V4_MAX_LAYERS);
+    const tensor *embedding = find_in_layer(b, BINDER_NO_LAYER, "token_embd.weight");
+    shape->n_layers = count_layers(b);
     shape->width = bind_integer(b, "embedding_length", 1, MAX_WIDTH);
-    shape->n_vocab = bind_integer(b, "vocab_size", 1, MAX_VOCAB);
+    shape->n_vocab =
+        bind_integer_or(b, "vocab_size", embedding ? embedding->n_rows : 0, 1, MAX_VOCAB);
     shape->max_context_tokens = bind_integer(b, "context_length", 2, MAX_CONTEXT);
     shape->eps = bind_number(b, "attention.layer_norm_rms_epsilon", 1e-30, 1);
-    shape->hc_eps = bind_number(b, "hyper_connection.epsilon", 1e-30, 1);
+    shape->hc_eps = bind_number_or(b, "hyper_connection.epsilon", 1e-6F, 1e-30, 1);
     shape->n_sinkhorn_rounds =
-        bind_integer(b, "hyper_connection.sinkhorn_iterations", 1, MAX_SINKHORN_ROUNDS);
+        bind_integer_or(b, "hyper_connection.sinkhorn_iterations", 20, 1, MAX_SINKHORN_ROUNDS);
     bind_constant(b, "hyper_connection.count", HC_STREAMS);
     read_attention(b, shape);
     read_experts(b, shape);
@@ -105,5 +141,8 @@ void v4_read_shape(binder *b, v4_shape *shape)
                             V4_SPARSE_RATIO, V4_DENSE_RATIO);
         shape->ratio[i] = ratio;
         shape->swiglu_limit[i] = bind_number_at(b, "swiglu_clamp_exp", i, 1e-3, 1e30);
+        if (binder_find(b, "swiglu_clamp_shexp")) /* the model clamps all its experts alike */
+            bind_number_at(b, "swiglu_clamp_shexp", i, shape->swiglu_limit[i],
+                           shape->swiglu_limit[i]);
     }
 }

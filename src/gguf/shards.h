@@ -1,0 +1,20 @@
+/* Models in several files. For src/gguf, and for what writes such files. */
+#ifndef RORQUAL_GGUF_SHARDS_H
+#define RORQUAL_GGUF_SHARDS_H
+
+#include "base/buffer.h"
+#include "gguf/gguf.h"
+
+/* Appends the path of shard `index`, from 0, given that of any shard. Returns false if that does
+ * not end as PREFIX-00001-of-00003.gguf does. */
+bool gguf_shard_path(const char *path, int index, int n_shards, buffer *out);
+
+/* Opens the other shards, if there are any, and merges their tensors into the first's. What is
+ * wrong with them goes to its problems. */
+bool gguf_add_shards(gguf *first, error *err);
+
+/* One file by itself. */
+bool gguf_open_shard(const char *path, gguf **out, error *err);
+void gguf_sort_tensors(gguf *file);
+
+#endif
