@@ -63,6 +63,7 @@ static bool read_request(api_request *r, error *err)
     if (!json_member(body, "messages"))
         return error_set(err, ERR_INPUT, "\"messages\" is missing");
     if (!fields_refuse(body, refused, err) || !openai_read_completion_fields(r, err) ||
+        !field_bool(body, "return_progress", &r->stream_progress, err) ||
         !field_bool(body, "logprobs", &s->logprobs, err) ||
         !field_int(body, "top_logprobs", 0, SAMPLER_MAX_TOP_LOGPROBS, &s->n_top_logprobs, err) ||
         !json_typed_member(body, "reasoning", json_type_object, &reasoning, err) ||
@@ -168,7 +169,12 @@ static void heartbeat(response *r, const part *p)
 {
     (void)p;
     open_chunk(r);
-    close_chunk(r);
+    put(r, "},'finish_reason':null}]");
+    if (r->progress.is_news)
+        put(r, ",'prompt_progress':{'processed':%d,'cache':%d,'total':%d}", r->progress.n_done,
+            r->progress.n_cached, r->progress.n_total);
+    r->progress.is_news = false;
+    put(r, "}\n\n");
 }
 
 static void finish(response *r)

@@ -75,6 +75,17 @@ void *jobs_prepare(void *server_pointer)
     }
 }
 
+static bool on_prefill(void *context, int n_done, int n_cached, int n_total)
+{
+    job *j = context;
+    if (j->request.stream && j->request.stream_progress) {
+        pthread_mutex_lock(&j->server->lock);
+        j->response.progress = (prompt_progress){n_done, n_cached, n_total, .is_news = true};
+        hand_back(j, JOB_RUNNING);
+    }
+    return true;
+}
+
 static token_mask allowed_tokens(void *context)
 {
     return reply_allowed_tokens(((job *)context)->request.parser);
@@ -322,7 +333,8 @@ static bool submit(job *j)
         .n_shared_tokens = r->prompt.n_shared_tokens,
         .max_tokens = r->max_tokens,
         .sampling = r->sampling,
-        .hooks = {.allowed_tokens = allowed_tokens,
+        .hooks = {.on_prefill = on_prefill,
+                  .allowed_tokens = allowed_tokens,
                   .on_token = on_token,
                   .on_finish = on_finish,
                   .context = j},

@@ -39,7 +39,7 @@ typedef struct api_request {
     sampler_options sampling;
     token_bias *biases;
     span model_name, echo;
-    bool stream, stream_usage, reasoning_as_summary;
+    bool stream, stream_usage, stream_progress, reasoning_as_summary;
     int max_tokens;
 
     /* The message being put together. */

@@ -65,6 +65,8 @@ reply_ending response_ending(const response *r)
 void response_update(response *r, bool last)
 {
     const dialect *d = r->dialect;
+    if (r->progress.is_news)
+        response_heartbeat(r);
     for (;;) {
         part open = response_part(r, r->n_parts - 1), next = response_part(r, r->n_parts);
         if (open.text.size > r->n_sent_bytes)

@@ -34,6 +34,12 @@ typedef struct {
     bool failed;
 } logprob_list;
 
+/* In tokens; `n_done` includes the cached. */
+typedef struct {
+    int n_done, n_cached, n_total;
+    bool is_news;
+} prompt_progress;
+
 typedef struct response response;
 
 typedef struct {
@@ -67,7 +73,8 @@ struct response {
 
     reply reply;
     logprob_list logprobs[PART_CALL]; /* by part_kind */
-    request_result result;            /* once it has ended */
+    prompt_progress progress;
+    request_result result; /* once it has ended */
 
     int n_parts, n_events; /* begun; written */
     size_t n_sent_bytes;   /* of the open part */
