@@ -4,8 +4,9 @@
 
 bool dialect_omits_key(synth_dialect dialect, const char *key)
 {
-    static const char *const derived[] = {"vocab_size", "hyper_connection", "output_group_count",
-                                          "output_lora_rank", "hash_layer_count"};
+    static const char *const derived[] = {"deepseek4.vocab_size", "hyper_connection",
+                                          "output_group_count", "output_lora_rank",
+                                          "hash_layer_count"};
     for (size_t i = 0; dialect == DIALECT_RENAMED && i < COUNT_OF(derived); i++)
         if (strstr(key, derived[i]))
             return true;
