@@ -164,7 +164,8 @@ static void make_stack(fiber *f, unsigned index)
         mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (stack == MAP_FAILED || mprotect(stack, GUARD_BYTES, PROT_NONE) != 0)
         emu_fail("no memory for a stack");
-    async_copy *end = (void *)(stack + STACK_BYTES - index % 64 * 576); /* staggered for the cache */
+    async_copy *end =
+        (void *)(stack + STACK_BYTES - index % 64 * 576); /* staggered for the cache */
     void **top = (void *)(end - MOST_COPIES);
     top[-2] = (void *)fiber_main;
     *f = (fiber){

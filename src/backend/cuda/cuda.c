@@ -2,7 +2,6 @@
 #include "backend/cuda/gpu.h"
 #include "base/clock.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 enum {
@@ -88,53 +87,14 @@ static bool read_traits(gpu *g, error *err)
 
 static bool start_device(gpu *g, error *err)
 {
-    struct cudaDeviceProp card;
-    if (!cuda_ok(cudaGetDeviceProperties(&card, 0), "starting", err))
-        return false;
-    if (card.major < 8)
-        return error_set(err, ERR_DEVICE,
-                         "the %s has compute capability %d.%d, and rorqual needs 8.0 (Ampere) or "
-                         "later; use --backend cpu",
-                         card.name, card.major, card.minor);
-    g->traits.n_multiprocessors = card.multiProcessorCount;
-    g->traits.shared_bytes = (int)card.sharedMemPerMultiprocessor;
-    size_t free_bytes = 0;
-    size_t total_bytes = 0;
-    if (!cuda_ok(cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking), "starting", err) ||
-        !read_traits(g, err) ||
-        !cuda_ok(cudaMemGetInfo(&free_bytes, &total_bytes), "starting", err))
-        return false;
-    device_info *info = &g->base.device;
-    snprintf(info->description, sizeof info->description, "%.100s (sm_%d%d, %s kernels)", card.name,
-             card.major, card.minor, g->traits.has_wgmma ? "Hopper" : "portable");
-    info->memory_bytes = free_bytes;
-    info->own_memory = true;
-    /* Long steps give each expert enough rows to fill the tensor cores, for about 3 GiB. */
-    info->prefill_rows = total_bytes >> 30 >= 40 ? 8192 : 2048;
-    return true;
+    return card_open(g, err) &&
+           cuda_ok(cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking), "starting", err) &&
+           read_traits(g, err) && card_describe(g, err);
 }
 
 static bool cuda_open(const backend_options *options, backend **out, error *err)
 {
     (void)options;
-    int driver = 0;
-    int n_devices = 0;
-    cudaDriverGetVersion(&driver);
-    cudaError_t status = cudaGetDeviceCount(&n_devices);
-    if (driver == 0 || status == cudaErrorNoDevice || status == cudaErrorStubLibrary)
-        return error_set(
-            err, ERR_UNSUPPORTED,
-            "no NVIDIA GPU with a driver was found; check nvidia-smi, or use --backend cpu");
-    if (status == cudaErrorInsufficientDriver)
-        return error_set(err, ERR_DEVICE,
-                         "the NVIDIA driver supports CUDA %d.%d and this build needs %d; update "
-                         "the driver, or use --backend cpu",
-                         driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
-    if (status != cudaSuccess)
-        return error_set(err, ERR_DEVICE,
-                         "the NVIDIA driver does not start: %s; check nvidia-smi, or use "
-                         "--backend cpu",
-                         cudaGetErrorString(status));
     gpu *g = calloc(1, sizeof *g);
     if (!g)
         return error_no_memory(err);
@@ -211,8 +171,9 @@ static bool cuda_load(backend *b, const plan *p, const backend_limits *limits, p
 {
     gpu *g = (gpu *)b;
     unload(&g->loaded);
-    if (lay_out(&g->loaded, p, limits, err) && weights_upload(&g->loaded.weights, report, err) &&
-        allocate_state(g, err))
+    bool ok = lay_out(&g->loaded, p, limits, err);
+    g->loaded.weights.drops_file_cache = g->is_integrated;
+    if (ok && weights_upload(&g->loaded.weights, report, err) && allocate_state(g, err))
         return true;
     unload(&g->loaded);
     return false;
@@ -372,7 +333,7 @@ static bool cuda_measure_bandwidth(backend *b, double *bytes_per_second, error *
 }
 
 const backend_api cuda_backend = {
-    .name = "cuda",
+    .name = BACKEND_NAME,
     .open = cuda_open,
     .close = cuda_close,
     .measure = cuda_measure,

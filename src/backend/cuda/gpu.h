@@ -5,7 +5,13 @@
 #include "backend/backend.h"
 #include "backend/cuda/kernels.h"
 
+#ifdef RORQUAL_HAVE_ROCM
+#include "backend/cuda/hip.h"
+#define BACKEND_NAME "rocm"
+#else
 #include <cuda_runtime_api.h>
+#define BACKEND_NAME "cuda"
+#endif
 
 enum {
     /* A decode value keeps its bytes for this many ops after its last use, so kernels that run
@@ -27,6 +33,7 @@ typedef struct {
     int n_weights;
     size_t size_bytes;
     uint8_t *memory;
+    bool drops_file_cache; /* where the file's pages would be a second copy in the same memory */
 } weight_store;
 
 /* What the kernels of one op pass to each other. */
@@ -73,6 +80,7 @@ typedef struct {
 typedef struct {
     backend base;
     gpu_traits traits;
+    bool is_integrated; /* its memory is the host's */
     cudaStream_t stream;
     read_window window;
 
@@ -101,6 +109,12 @@ static inline bool cuda_ok(cudaError_t status, const char *doing, error *err)
 {
     return status == cudaSuccess || cuda_failed(status, doing, err);
 }
+
+/* ---- card.c ---- */
+
+bool card_open(gpu *g, error *err);
+/* Completes the device_info, once the kernels have reported their traits. */
+bool card_describe(gpu *g, error *err);
 
 /* ---- launch.c ---- */
 

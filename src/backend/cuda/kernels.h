@@ -106,7 +106,8 @@ typedef struct {
     uint8_t *tiles;
     tensor_type type;
     size_t row_bytes;
-    int n_rows, n_columns; /* the last row is repeated up to a multiple of PAIR_ROWS */
+    /* The last row is repeated up to a multiple of PAIR_ROWS, and zeros fill the last tile. */
+    int n_rows, n_columns;
 } repack_args;
 kernel_launch repack_kernel(const repack_args *a);
 

@@ -3,6 +3,15 @@
 #include <assert.h>
 #include <string.h>
 
+#ifdef RORQUAL_HAVE_ROCM
+cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream, bool overlap)
+{
+    (void)overlap;
+    dim3 grid = {(unsigned)kernel.grid[0], (unsigned)kernel.grid[1], (unsigned)kernel.grid[2]};
+    return hipLaunchKernel(kernel.function, grid, (dim3){(unsigned)kernel.n_threads, 1, 1}, &args,
+                           (size_t)kernel.shared_bytes, stream);
+}
+#else
 cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream, bool overlap)
 {
     /* Kernels share a multiprocessor only if they divide its L1 and shared memory alike. Less L1
@@ -28,6 +37,7 @@ cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream,
         .numAttrs = overlap ? COUNT_OF(attributes) : 0};
     return cudaLaunchKernelExC(&config, kernel.function, &args);
 }
+#endif
 
 static bool contains(const void *const *buffers, const void *buffer)
 {

@@ -68,7 +68,7 @@ static bool choose_formats(const plan *p, scratch_layout *layout, error *err)
             if (o->in[i] && (format != layout->formats[o->in[i]] ||
                              !can_write(producer, format, layout->prefill)))
                 return error_set(err, ERR_UNSUPPORTED,
-                                 "the CUDA back end cannot feed %s from %s in layer %d of this "
+                                 "the GPU cannot feed %s from %s in layer %d of this "
                                  "model; use --backend cpu",
                                  op_name(o->kind), op_name(producer->kind), o->layer);
         }

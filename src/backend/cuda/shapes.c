@@ -82,13 +82,13 @@ bool shapes_check(const plan *p, error *err)
     for (int i = 0; i < p->n_ropes; i++)
         if (2 * p->ropes[i].n_pairs != ROTARY_WIDTH)
             return error_set(err, ERR_UNSUPPORTED,
-                             "the CUDA back end needs %d rotary values and this model has %d; use "
+                             "the GPU needs %d rotary values and this model has %d; use "
                              "--backend cpu",
                              ROTARY_WIDTH, 2 * p->ropes[i].n_pairs);
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
         if (problem(p, o))
             return error_set(err, ERR_UNSUPPORTED,
-                             "the CUDA back end needs %s, which %s in layer %d of this model does "
+                             "the GPU needs %s, which %s in layer %d of this model does "
                              "not have; use --backend cpu",
                              problem(p, o), op_name(o->kind), o->layer);
     return true;

@@ -3,6 +3,7 @@
 #include "backend/cuda/gpu.h"
 #include "base/half.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -189,11 +190,24 @@ static bool send_decoded(const uploader *me, piece p, uint8_t *to, cudaStream_t 
                 n * element_bytes(form), stream, err);
 }
 
+/* The system drops only runs of pages that lie wholly inside, so this takes in the run that the
+ * piece before left. */
+static void drop_from_file_cache(const tensor *t, piece p)
+{
+    const uint64_t run_bytes = 2 << 20;
+    uint64_t start = (t->file_offset + p.offset) / run_bytes * run_bytes;
+    uint64_t end = t->file_offset + p.offset + p.size_bytes;
+    if (t->fd >= 0)
+        posix_fadvise(t->fd, (off_t)start, (off_t)(end - start), POSIX_FADV_DONTNEED);
+}
+
 static bool send_piece(const uploader *me, piece p, cudaStream_t stream, error *err)
 {
     uint8_t *to = me->shared->store->memory + p.weight->offset;
     if (!tensor_read(p.weight->source, p.offset, p.size_bytes, me->pinned, err))
         return false;
+    if (me->shared->store->drops_file_cache)
+        drop_from_file_cache(p.weight->source, p);
     if (p.weight->form == FORM_STORED)
         return send(to + p.offset, me->pinned, p.size_bytes, stream, err);
     return (p.weight->form == FORM_TILES ? send_tiles : send_decoded)(me, p, to, stream, err);

@@ -173,7 +173,8 @@ __forceinline__ T __shfl_sync(unsigned mask, T x, unsigned lane)
 #define EMU_LANE (threadIdx.x % EMU_LANES)
 #define __shfl_xor_sync(mask, x, distance) __shfl_sync(mask, x, EMU_LANE ^ (distance))
 #define __shfl_up_sync(mask, x, n) __shfl_sync(mask, x, EMU_LANE - (EMU_LANE >= (n) ? (n) : 0))
-#define __shfl_down_sync(mask, x, n) __shfl_sync(mask, x, EMU_LANE + (EMU_LANE + (n) < 32 ? (n) : 0))
+#define __shfl_down_sync(mask, x, n)                                                               \
+    __shfl_sync(mask, x, EMU_LANE + (EMU_LANE + (n) < 32 ? (n) : 0))
 
 template <typename T, char HOW>
 struct Reduce {

@@ -19,8 +19,9 @@ static void add_product(Offer *const lanes[], const float a[16][K], const float 
         for (int k = 0; k < K; k++)
 #pragma GCC unroll 8
             for (int i = 0; i < 8; i++)
-                sums[i / 4][i % 4] = _mm256_fmadd_ps(_mm256_set1_ps(a[first + i % 4 + i / 4 * 8][k]),
-                                                     _mm256_loadu_ps(b[k]), sums[i / 4][i % 4]);
+                sums[i / 4][i % 4] =
+                    _mm256_fmadd_ps(_mm256_set1_ps(a[first + i % 4 + i / 4 * 8][k]),
+                                    _mm256_loadu_ps(b[k]), sums[i / 4][i % 4]);
 #pragma GCC unroll 16
         for (int i = 0; i < 16; i++) {
             const __m256 &upper = sums[0][i / 4], &lower = sums[1][i / 4];

@@ -23,18 +23,18 @@ class Passes
         int2 batch = __ldcg(reinterpret_cast<const int2 *>(lists.batches) + safe_index);
         int2 choices = __ldcg(reinterpret_cast<const int2 *>(lists.choices) + safe_index);
         count = __popc(__ballot_sync(ALL_LANES, index < __ldcg(lists.n_batches)));
-        packed =
-            batch.x << 18 | batch.y << 16 | (batch.y > 1 ? choices.y : choices.x) << 8 | choices.x;
+        packed = (unsigned)batch.x << 17 |
+                 (batch.y > 1 ? 1 << 16 | choices.y << 8 : choices.x << 8) | choices.x;
     }
 
     DEVICE int expert(int pass) const
     {
-        return __shfl_sync(ALL_LANES, packed, pass) >> 18;
+        return __shfl_sync(ALL_LANES, packed, pass) >> 17;
     }
 
     DEVICE int n_rows(int pass) const
     {
-        return __shfl_sync(ALL_LANES, packed, pass) >> 16 & 3;
+        return 1 + (__shfl_sync(ALL_LANES, packed, pass) >> 16 & 1);
     }
 
     DEVICE int choice(int pass, int row) const

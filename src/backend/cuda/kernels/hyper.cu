@@ -82,7 +82,7 @@ static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2)
 #pragma unroll
         for (int i = 0; i < DOTS; i++)
             dots[i] += dot(x[left_stream(i)], x[right_stream(i)]);
-        /* TF32 and not half floats, because the streams are not normalised and may be large. */
+            /* TF32 and not half floats, because the streams are not normalised and may be large. */
 #pragma unroll
         for (int i = 0; i < HC_STREAMS && a.fn; i++)
 #pragma unroll

@@ -129,7 +129,8 @@ static __global__ void __launch_bounds__(SCORE_THREADS, 1) index_score(KERNEL_AR
         return;
     turn.begin();
     for (int key = blockIdx.x * BLOCK_KEYS; key < n_keys; key += gridDim.x * BLOCK_KEYS)
-        score_keys(a, first_row, n_rows, key, n_keys, shared_address(align_panels(dynamic_shared())));
+        score_keys(a, first_row, n_rows, key, n_keys,
+                   shared_address(align_panels(dynamic_shared())));
 }
 
 constexpr int SELECT_THREADS = 1024;

@@ -149,7 +149,7 @@ DEVICE float stage_integers(const uint4 &halves, uint4 *staged)
 {
     half2 sizes =
         larger_sizes(larger_sizes(__habs2(as_half2(halves.x)), __habs2(as_half2(halves.y))),
-                    larger_sizes(__habs2(as_half2(halves.z)), __habs2(as_half2(halves.w))));
+                     larger_sizes(__habs2(as_half2(halves.z)), __habs2(as_half2(halves.w))));
     sizes = larger_sizes(sizes, __lowhigh2highlow(sizes));
     /* A power of two brings the largest value to between 32 and 64. */
     int exponent = max(__reduce_max_sync(ALL_LANES, as_bits(sizes)) >> 26, 5U);
