@@ -19,7 +19,9 @@ static void run_exact(exact_run *r, const test_case *test)
 {
     backend *device;
     error err;
-    assert_ok(backend_open("auto", &(backend_options){1, true}, &device, &err), &err);
+    assert_ok(
+        backend_open("auto", &(backend_options){.n_threads = 1, .exact = true}, &device, &err),
+        &err);
     assert_ok(fixture_build(&r->f, test, &err), &err);
     assert_ok(trial_prepare(&r->t, &r->f, true, &err), &err);
     assert_ok(trial_load(&r->t, device, &err), &err);
