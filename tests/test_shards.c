@@ -107,6 +107,29 @@ static void tensors_are_read_from_their_own_shard(void **state)
     model_close(m);
 }
 
+static void a_missing_shard_and_a_foreign_type_are_named_with_the_rest(void **state)
+{
+    (void)state;
+    synth_options options = {SYNTH_SPECK, .fault = FAULT_WRONG_SHAPE, .target = "output.weight",
+                             .n_shards = N_SHARDS};
+    const char *path = write_model(first_shard, options);
+    assert_int_equal(rename(shard_path(2), scratch_path("wrong-shape")), 0);
+    options.fault = FAULT_TYPE;
+    options.target = "blk.1.ffn_up_exps.weight";
+    options.number = 19;
+    write_model(first_shard, options);
+    assert_int_equal(rename(scratch_path("wrong-shape"), shard_path(2)), 0);
+    assert_int_equal(unlink(shard_path(3)), 0);
+    assert_int_equal(truncate(shard_path(4), 4000), 0);
+    error err = refusal_of(path);
+    assert_contains(err.message, "shard cut-00003-of-00005.gguf is missing");
+    assert_contains(err.message, "cut-00004-of-00005.gguf is cut short");
+    assert_contains(err.message, "ffn_up_exps.weight has the unsupported weight type 19 (IQ1_S)");
+    assert_contains(err.message, "output.weight is 32 x 1024 x 1, not 32 x 512 x 1");
+    assert_null(strstr(err.message, "weight is missing"));
+    assert_null(strstr(err.message, " more"));
+}
+
 static void absent_keys_are_not_blamed_for_absent_shards(void **state)
 {
     (void)state;
@@ -180,6 +203,7 @@ int main(void)
         cmocka_unit_test(every_dialect_gives_the_same_logits_whole_and_sharded),
         cmocka_unit_test(the_dialects_do_differ),
         cmocka_unit_test(tensors_are_read_from_their_own_shard),
+        cmocka_unit_test(a_missing_shard_and_a_foreign_type_are_named_with_the_rest),
         cmocka_unit_test(absent_keys_are_not_blamed_for_absent_shards),
         cmocka_unit_test(shards_that_do_not_belong_together_are_refused),
         cmocka_unit_test(two_halves_are_joined_by_their_names),

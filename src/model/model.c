@@ -13,9 +13,10 @@ static bool describe(model *m, error *err)
 {
     gguf_string declared, name;
     if (!gguf_text(gguf_find(m->file, "general.architecture"), &declared))
-        return error_set(err, ERR_BAD_MODEL,
-                         "%s does not name its declared; use a whole DeepSeek V4 or GLM 5.2 file",
-                         m->file->path);
+        return error_set(
+            err, ERR_BAD_MODEL,
+            "%s does not name its architecture; use a whole DeepSeek V4 or GLM 5.2 file",
+            m->file->path);
     if (!gguf_text(gguf_find(m->file, "general.name"), &name))
         name = declared;
     gguf_string_show(name, m->name, sizeof m->name);
@@ -23,7 +24,8 @@ static bool describe(model *m, error *err)
         if (gguf_string_is(declared, architectures[i]->name)) {
             m->kind = architectures[i];
             m->architecture = m->kind->name;
-            return m->kind->describe(m, err) && model_plan(m, &m->plan, err);
+            return m->kind->describe(m, err) && gguf_check(m->file, err) &&
+                   model_plan(m, &m->plan, err);
         }
     char shown[64];
     return error_set(err, ERR_UNSUPPORTED,
@@ -36,7 +38,7 @@ bool model_open(const char *path, model **out, error *err)
 {
     gguf *file;
     *out = NULL;
-    return gguf_open(path, &file, err) && model_from_file(file, out, err);
+    return gguf_open_partly(path, &file, err) && model_from_file(file, out, err);
 }
 
 bool model_from_file(gguf *file, model **out, error *err)

@@ -13,17 +13,26 @@ static const test_shape glm = {"glm", 6144, 64, 2048, 64, 256, 32, 2048, 2048};
 enum { DEEP = (1 << 20) - 467 }; /* the prefill steps end at position 2^20 - 1 */
 
 #define TINY &tiny_shape
-#define EACH_TYPE(name, build, variant, max_rows)                                                  \
-    {name "/f32", build, TINY, TYPE_F32, variant, 0, max_rows},                                    \
-        {name "/f16", build, TINY, TYPE_F16, variant, 0, max_rows},                                \
-        {name "/bf16", build, TINY, TYPE_BF16, variant, 0, max_rows},                              \
-        {name "/q8_0", build, TINY, TYPE_Q8_0, variant, 0, max_rows},                              \
-        {name "/q2_k", build, TINY, TYPE_Q2_K, variant, 0, max_rows},                              \
-        {name "/q4_k", build, TINY, TYPE_Q4_K, variant, 0, max_rows},                              \
-        {name "/iq2_xxs", build, TINY, TYPE_IQ2_XXS, variant, 0, max_rows},                        \
+#define OF_TYPE(name, build, variant, max_rows, type)                                              \
     {                                                                                              \
-        name "/mxfp4", build, TINY, TYPE_MXFP4, variant, 0, max_rows                               \
+        name, build, TINY, type, variant, 0, max_rows                                              \
     }
+#define EACH_TYPE(name, ...)                                                                       \
+    OF_TYPE(name "/f32", __VA_ARGS__, TYPE_F32), OF_TYPE(name "/f16", __VA_ARGS__, TYPE_F16),      \
+        OF_TYPE(name "/bf16", __VA_ARGS__, TYPE_BF16),                                             \
+        OF_TYPE(name "/q8_0", __VA_ARGS__, TYPE_Q8_0),                                             \
+        OF_TYPE(name "/q2_k", __VA_ARGS__, TYPE_Q2_K),                                             \
+        OF_TYPE(name "/q3_k", __VA_ARGS__, TYPE_Q3_K),                                             \
+        OF_TYPE(name "/q4_k", __VA_ARGS__, TYPE_Q4_K),                                             \
+        OF_TYPE(name "/q5_k", __VA_ARGS__, TYPE_Q5_K),                                             \
+        OF_TYPE(name "/q6_k", __VA_ARGS__, TYPE_Q6_K),                                             \
+        OF_TYPE(name "/iq2_xxs", __VA_ARGS__, TYPE_IQ2_XXS),                                       \
+        OF_TYPE(name "/iq2_xs", __VA_ARGS__, TYPE_IQ2_XS),                                         \
+        OF_TYPE(name "/iq2_s", __VA_ARGS__, TYPE_IQ2_S),                                           \
+        OF_TYPE(name "/iq3_xxs", __VA_ARGS__, TYPE_IQ3_XXS),                                       \
+        OF_TYPE(name "/iq3_s", __VA_ARGS__, TYPE_IQ3_S),                                           \
+        OF_TYPE(name "/iq4_xs", __VA_ARGS__, TYPE_IQ4_XS),                                         \
+        OF_TYPE(name "/mxfp4", __VA_ARGS__, TYPE_MXFP4)
 
 /* name, builder, shape, type, variant, start, max_rows */
 const test_case test_cases[] = {
@@ -160,6 +169,8 @@ const test_case test_cases[] = {
     {"experts/q2", case_experts_q2, &flash, TYPE_IQ2_XXS, 3, 0, 29},
     {"experts/q4_k", case_experts, &flash, TYPE_Q4_K, 3, 0, 13},
     {"experts/mxfp4", case_experts, &flash, TYPE_MXFP4, 3, 0, 13},
+    {"experts/q5_k", case_experts, &glm, TYPE_Q5_K, 3, 0, 13},
+    {"experts/iq2_xs", case_experts, &flash, TYPE_IQ2_XS, 3, 0, 13},
     {"experts/q2", case_experts_q2, &pro, TYPE_IQ2_XXS, 3, 0, 13},
 };
 

@@ -13,7 +13,7 @@ typedef struct {
     const op_call *call;
     const cpu_kernels *kernels;
     int n_heads;
-    int key_width, value_width; /* a value is the start of its key, and zeros pad the key */
+    int key_width, value_width; /* a value is the start of its key */
     int task_heads, tasks_per_row;
 } attend_job;
 
@@ -37,10 +37,9 @@ static attend_job job_of(const op_call *call)
                       .key_width =
                           (is_latent ? o->latent_attend.rows.row : o->attend.window.row).width};
     job.value_width = value_width(call, o->in[0]) / job.n_heads;
-    bool suits = job.value_width % FAST_COLUMNS == 0 && job.n_heads % MIX_HEADS == 0;
+    bool suits = job.value_width % FAST_COLUMNS == 0 && job.key_width % FAST_FLOATS == 0 &&
+                 job.n_heads % MIX_HEADS == 0;
     job.kernels = suits ? call->cpu->kernels : &exact_kernels;
-    if (suits)
-        job.key_width = (int)round_up((size_t)job.key_width, FAST_COLUMNS);
     int wanted_parts = DIV_UP(call->cpu->n_threads, call->n_rows);
     job.task_heads = (int)round_up((size_t)DIV_UP(job.n_heads, wanted_parts), MIX_HEADS);
     job.task_heads = MIN_OF(job.task_heads, MAX_TASK_HEADS);
@@ -166,8 +165,6 @@ static void attend_latent(head_state *s)
     const rotation *turn = rotation_of(s->job->call, a->rope, s->row);
     int width = s->job->value_width;
     int n_rotary = a->rows.row.width - width;
-    memset(s->queries, 0, s->n_heads * s->stride * sizeof(float));
-    memset(s->keys, 0, PANEL_ROWS * s->stride * sizeof(float));
     for (int h = 0; h < s->n_heads; h++) {
         float *query = s->queries + h * s->stride;
         floats_scale(query, head_of(s, o->in[0], h), a->scale, width);

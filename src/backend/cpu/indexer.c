@@ -166,15 +166,14 @@ static void select_keys(const op_call *call)
     thread_pool *pool = call->cpu->pool;
     carver shared = shared_scratch(call);
     select_job job = carve_job(call, &shared);
-    bool suits = s->keys.row.format == ROW_FP4 && s->keys.row.width == FAST_INDEX_WIDTH &&
-                 s->n_heads % INDEX_HEADS == 0;
+    bool suits = s->keys.row.width == FAST_INDEX_WIDTH && s->n_heads % INDEX_HEADS == 0;
     job.kernels = suits ? call->cpu->kernels : &exact_kernels;
     for (; job.first_row < call->n_rows; job.first_row += job.batch_rows) {
         job.n_rows = MIN_OF(job.batch_rows, call->n_rows - job.first_row);
         int most_keys = 0;
         for (int i = 0; i < job.n_rows; i++)
             most_keys = MAX_OF(most_keys, keys_to_score(&job, i));
-        if (job.kernels->prepare_queries)
+        if (job.kernels->prepare_queries && s->keys.row.format == ROW_FP4)
             pool_run(pool, job.n_rows, prepare_task, &job);
         pool_run(pool, job.n_rows * DIV_UP(most_keys, job.task_keys), score_task, &job);
         pool_run(pool, job.n_rows, choose_task, &job);

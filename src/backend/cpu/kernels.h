@@ -9,6 +9,7 @@
 enum {
     PANEL_ROWS = 32,        /* most weight rows in one product */
     FAST_COLUMNS = 256,     /* the fast kernels take rows that are a multiple of this */
+    FAST_FLOATS = 32,       /* or of this, for weights that are floats */
     QUANTISED_BYTES = 352,  /* of FAST_COLUMNS input values, or of as many unpacked weights */
     FAST_INDEX_WIDTH = 128, /* the only indexer that they take */
     MIX_HEADS = 4,          /* they take attention heads in multiples of this */
@@ -67,7 +68,7 @@ typedef struct {
     /* x = exp(x - shift), where no x is above the shift. Returns the sum. */
     float (*exponentiate)(float *x, int n, float shift);
     void (*mix_rows)(const row_mix *mix);
-    void (*prepare_queries)(const index_queries *queries); /* may be NULL */
+    void (*prepare_queries)(const index_queries *queries); /* for ROW_FP4; may be NULL */
     void (*score_keys)(const index_queries *queries, const uint8_t *keys, int n, float *scores);
 } cpu_kernels;
 

@@ -20,9 +20,18 @@ typedef struct {
     int width;
 } operand;
 
+static int input_width(const op_call *call)
+{
+    return value_width(call, call->op->in[0]);
+}
+
 static const cpu_kernels *kernels_for(const op_call *call, const tensor *weight)
 {
-    return weight->n_columns % FAST_COLUMNS == 0 ? call->cpu->kernels : &exact_kernels;
+    bool is_float = type_lookup(weight->type)->block_values == 1;
+    bool is_padded = weight->type == TYPE_Q8_0 && call->op->kind == OP_PROJECT &&
+                     input_width(call) == call->op->project.n_groups * FAST_COLUMNS;
+    bool suits = is_padded || weight->n_columns % (is_float ? FAST_FLOATS : FAST_COLUMNS) == 0;
+    return suits ? call->cpu->kernels : &exact_kernels;
 }
 
 static bool is_quantised_for(const op_call *call, const tensor *weight)
@@ -33,11 +42,6 @@ static bool is_quantised_for(const op_call *call, const tensor *weight)
 static size_t quantised_bytes(int64_t n_columns)
 {
     return (size_t)n_columns / FAST_COLUMNS * QUANTISED_BYTES;
-}
-
-static int input_width(const op_call *call)
-{
-    return value_width(call, call->op->in[0]);
 }
 
 static operand carve_operand(const op_call *call, const tensor *weight, int width, size_t n_rows,

@@ -23,7 +23,7 @@ INLINE const void *input_of(const product *p, int i)
 /* With PAIRED_DOT, the products of this many vectors are added up in 16 bits. */
 INLINE int paired_run(tensor_type type)
 {
-    return PAIRED_DOT && type != TYPE_Q8_0 ? 8 : 1;
+    return PAIRED_DOT && type != TYPE_Q8_0 && type != EXPANDED ? 8 : 1;
 }
 
 /* Which of a run's values is byte `byte` of vector j; see unpack_iq2_xxs(). */
@@ -43,7 +43,10 @@ INLINE vfloat v_abs(vfloat x)
  * between a quarter and a third of the instructions. */
 INLINE vfloat paired_scale(tensor_type type, const vfloat *x)
 {
-    int largest_code = type == TYPE_Q2_K ? 45 : type == TYPE_Q4_K ? 15 : 2 * code_bias(type);
+    int largest_code = type == TYPE_Q2_K   ? 45
+                       : type == TYPE_Q4_K ? 15
+                       : type == TYPE_Q5_K ? 31
+                                           : 2 * code_bias(type);
     int run = paired_run(type), n_groups = 16 / run, group_values = 2 * run;
     vfloat worst = {0};
     UNROLLED
@@ -99,7 +102,8 @@ INLINE void quantise_slice(tensor_type type, const float *values, slice *s)
     }
     s->extra[0] = has_minimums(type) ? -scale * v_to_floats(sums[0])
                                      : (vfloat)((sums[0] + sums[1]) * (uint32_t)-code_bias(type));
-    s->extra[1] = -scale * v_to_floats(sums[1]);
+    s->extra[1] = has_minimums(type) ? -scale * v_to_floats(sums[1])
+                                     : (vfloat)(sums[1] * (uint32_t)code_bias(type));
 }
 
 /* Adds the products of vector j. A paired run stays in 16 bits until add_scaled(). The sum
@@ -132,9 +136,17 @@ INLINE vfloat add_scaled(tensor_type type, vfloat total, vbits sum, const slice 
     return total;
 }
 
+/* After vector j. */
+INLINE vfloat add_first_half(tensor_type type, vfloat total, vbits sum, const slice *w,
+                             const slice *x, int j)
+{
+    if (type != EXPANDED || j != 3)
+        return total;
+    return v_fma(v_to_floats(sum + (vbits)x->extra[1]), w->extra[0] * x->scale, total);
+}
+
 INLINE void prefetch_ahead(const uint8_t *p, size_t size_bytes)
 {
-    UNROLLED
     for (size_t at = 0; at < size_bytes; at += 64)
         __builtin_prefetch(p + PREFETCH_BYTES + at);
 }
@@ -142,22 +154,25 @@ INLINE void prefetch_ahead(const uint8_t *p, size_t size_bytes)
 INLINE void stream_rows(tensor_type type, const product *p, int n_inputs)
 {
     const slice *x[STREAM_INPUTS];
+    size_t block_bytes = stored_bytes(type, p);
     for (int i = 0; i < n_inputs; i++)
         x[i] = input_of(p, i);
     for (int r = 0; r < p->n_rows; r++) {
         const uint8_t *block = p->weights + r * p->row_bytes;
         vfloat totals[STREAM_INPUTS] = {{0}};
-        for (int s = 0; s < p->n_columns / SLICE_VALUES; block += stored_bytes(type)) {
-            prefetch_ahead(block, stored_bytes(type));
+        for (int s = 0; s < p->n_columns / SLICE_VALUES; block += block_bytes) {
+            prefetch_ahead(block, block_bytes);
             UNROLLED
             for (int part = 0; part < SLICES_PER_BLOCK; part++, s++) {
                 slice w;
-                unpack(type, block, part, p->grid, &w);
+                unpack(type, block, part, p, &w);
                 for (int i = 0; i < n_inputs; i++) {
                     vbits sum = first_sum(type, x[i] + s);
                     UNROLLED
-                    for (int j = 0; j < 8; j++)
+                    for (int j = 0; j < 8; j++) {
                         sum = dot_step(type, sum, w.codes[j], x[i][s].codes[j], j);
+                        totals[i] = add_first_half(type, totals[i], sum, &w, x[i] + s, j);
+                    }
                     totals[i] = add_scaled(type, totals[i], sum, &w, x[i] + s);
                 }
             }
@@ -168,31 +183,32 @@ INLINE void stream_rows(tensor_type type, const product *p, int n_inputs)
 }
 
 /* Through a local slice, which stays in registers. */
-INLINE void store_slice(tensor_type type, const uint8_t *block, int part, const packed_grid *grid,
+INLINE void store_slice(tensor_type type, const uint8_t *block, int part, const product *p,
                         slice *out)
 {
     slice w;
-    unpack(type, block, part, grid, &w);
+    unpack(type, block, part, p, &w);
     UNROLLED
     for (int j = 0; j < 8; j++)
         out->codes[j] = w.codes[j];
     out->scale = w.scale;
-    for (int half = 0; half < 2 && has_minimums(type); half++)
+    for (int half = 0; half < (has_minimums(type) ? 2 : type == EXPANDED); half++)
         out->extra[half] = w.extra[half];
 }
 
 /* Into [tile][slice][row of the tile]. The last tile is filled up with copies of the last row. */
 INLINE void unpack_panel(tensor_type type, const product *p, slice *panel)
 {
+    size_t block_bytes = stored_bytes(type, p);
     int n_slices = p->n_columns / SLICE_VALUES;
     for (int r = 0; r < DIV_UP(p->n_rows, TILE_ROWS) * TILE_ROWS; r++) {
         const uint8_t *block = p->weights + MIN_OF(r, p->n_rows - 1) * p->row_bytes;
         slice *s = panel + (r - r % TILE_ROWS) * n_slices + r % TILE_ROWS;
-        for (int n = p->n_columns / FAST_COLUMNS; n > 0; n--, block += stored_bytes(type)) {
-            prefetch_ahead(block, stored_bytes(type));
+        for (int n = p->n_columns / FAST_COLUMNS; n > 0; n--, block += block_bytes) {
+            prefetch_ahead(block, block_bytes);
             UNROLLED
             for (int part = 0; part < SLICES_PER_BLOCK; part++, s += TILE_ROWS)
-                store_slice(type, block, part, p->grid, s);
+                store_slice(type, block, part, p, s);
         }
     }
 }
@@ -220,6 +236,8 @@ INLINE void multiply_tile(tensor_type type, const slice *w, const slice *const *
                 for (int r = 0; r < TILE_ROWS; r++) {
                     sums[r][i] = dot_step(type, sums[r][i], weights[r], input, j);
                     KEEP_IN_REGISTER(sums[r][i]);
+                    totals[r][i] =
+                        add_first_half(type, totals[r][i], sums[r][i], rows + r, x[i] + s, j);
                 }
             }
         }

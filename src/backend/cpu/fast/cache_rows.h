@@ -159,7 +159,7 @@ INLINE vfloat match_block(const query_lanes *q, const key_words *key, int b, vfl
     return v_fma(v_to_floats(sum), q->scales[b] * key->scales[b], match);
 }
 
-static void score_keys(const index_queries *queries, const uint8_t *keys, int n, float *scores)
+static void score_fp4_keys(const index_queries *queries, const uint8_t *keys, int n, float *scores)
 {
     enum { VECTORS = INDEX_HEADS / LANES };
     for (int c = 0; c < n; c++, keys += queries->key.size_bytes) {

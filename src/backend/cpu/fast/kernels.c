@@ -16,6 +16,8 @@ SPECIALISE(multiply_bf16, multiply_floats, TYPE_BF16)
 SPECIALISE(multiply_q8_0, multiply_blocks, TYPE_Q8_0)
 SPECIALISE(multiply_q2_k, multiply_blocks, TYPE_Q2_K)
 SPECIALISE(multiply_q4_k, multiply_blocks, TYPE_Q4_K)
+SPECIALISE(multiply_q5_k, multiply_blocks, TYPE_Q5_K)
+SPECIALISE(multiply_expanded, multiply_blocks, EXPANDED)
 SPECIALISE(multiply_iq2_xxs, multiply_blocks, TYPE_IQ2_XXS)
 SPECIALISE(multiply_mxfp4, multiply_blocks, TYPE_MXFP4)
 
@@ -26,23 +28,60 @@ static void multiply(const product *p)
         [TYPE_BF16] = multiply_bf16,       [TYPE_Q8_0] = multiply_q8_0,
         [TYPE_Q2_K] = multiply_q2_k,       [TYPE_Q4_K] = multiply_q4_k,
         [TYPE_IQ2_XXS] = multiply_iq2_xxs, [TYPE_MXFP4] = multiply_mxfp4,
+        [TYPE_Q5_K] = multiply_q5_k,
     };
-    by_type[p->type](p);
+    if (p->type == TYPE_Q8_0 && p->n_columns < FAST_COLUMNS) {
+        product padded = *p;
+        padded.n_columns = FAST_COLUMNS;
+        multiply_expanded(&padded);
+    } else {
+        (by_type[p->type] ? by_type[p->type] : multiply_expanded)(p);
+    }
+}
+
+static void score_half_keys(const index_queries *queries, const uint8_t *keys, int n, float *scores)
+{
+    float matches[INDEX_HEADS][PANEL_ROWS];
+    product p = {.type = TYPE_F16,
+                 .row_bytes = (size_t)queries->key.size_bytes,
+                 .n_columns = queries->key.width,
+                 .input_bytes = queries->key.width * sizeof(float),
+                 .n_inputs = INDEX_HEADS,
+                 .out = matches[0],
+                 .out_stride = PANEL_ROWS};
+    memset(scores, 0, n * sizeof *scores);
+    for (int first = 0; first < n; first += PANEL_ROWS)
+        for (int head = 0; head < queries->n_heads; head += INDEX_HEADS) {
+            p.weights = keys + first * p.row_bytes;
+            p.n_rows = MIN_OF(PANEL_ROWS, n - first);
+            p.inputs = (const uint8_t *)queries->heads + head * p.input_bytes;
+            multiply_f16(&p);
+            for (int h = 0; h < INDEX_HEADS; h++)
+                for (int c = 0; c < p.n_rows; c++)
+                    scores[first + c] += queries->head_weights[head + h] * MAX_OF(matches[h][c], 0);
+        }
+}
+
+static void score_keys(const index_queries *queries, const uint8_t *keys, int n, float *scores)
+{
+    (queries->key.format == ROW_F16 ? score_half_keys : score_fp4_keys)(queries, keys, n, scores);
 }
 
 static void quantise(tensor_type type, const float *x, int n, void *out)
 {
     for (slice *s = out; n > 0; n -= SLICE_VALUES, x += SLICE_VALUES, s++) {
-        if (type == TYPE_Q8_0)
-            quantise_slice(TYPE_Q8_0, x, s);
+        if (type == TYPE_MXFP4)
+            quantise_slice(TYPE_MXFP4, x, s);
         else if (type == TYPE_IQ2_XXS)
             quantise_slice(TYPE_IQ2_XXS, x, s);
         else if (type == TYPE_Q2_K)
             quantise_slice(TYPE_Q2_K, x, s);
         else if (type == TYPE_Q4_K)
             quantise_slice(TYPE_Q4_K, x, s);
+        else if (type == TYPE_Q5_K)
+            quantise_slice(TYPE_Q5_K, x, s);
         else
-            quantise_slice(TYPE_MXFP4, x, s);
+            quantise_slice(TYPE_Q8_0, x, s);
     }
 }
 

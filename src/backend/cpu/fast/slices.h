@@ -5,13 +5,15 @@
 #ifndef RORQUAL_BACKEND_CPU_FAST_SLICES_H
 #define RORQUAL_BACKEND_CPU_FAST_SLICES_H
 
-#include "backend/cpu/fast/vector.h"
+#include "backend/cpu/fast/expand.h"
 
 enum { SLICE_VALUES = 32 * LANES, SLICES_PER_BLOCK = FAST_COLUMNS / SLICE_VALUES };
 
 /* Weights: scale * (code - bias) - extra[0] in a run's first half, and extra[1] in its second.
  * Inputs: scale * code. Their extras are minus the sums of the two halves if the weights have
- * minimums, and else extra[0] is the integer -bias * (sum of the codes). */
+ * minimums, and else extra[0] is the integer -bias * (sum of the codes).
+ * EXPANDED weights have no minimums. Their extra[0] is how much larger the scale of the first half
+ * is, and that of an input, extra[1], is the integer bias * (sum of the second half's codes). */
 typedef struct {
     vbits codes[8];
     vfloat scale;
@@ -20,9 +22,12 @@ typedef struct {
 
 _Static_assert(SLICES_PER_BLOCK * sizeof(slice) == QUANTISED_BYTES, "the size in kernels.h");
 
+/* The type that stands for all of those in expand.h. Their inputs are those of Q8_0. */
+#define EXPANDED TYPE_Q6_K
+
 INLINE bool has_minimums(tensor_type type)
 {
-    return type == TYPE_Q2_K || type == TYPE_Q4_K;
+    return type == TYPE_Q2_K || type == TYPE_Q4_K || type == TYPE_Q5_K;
 }
 
 /* x86 multiplies unsigned bytes by signed ones. */
@@ -30,27 +35,20 @@ INLINE int code_bias(tensor_type type)
 {
     if (SIGNED_DOT || has_minimums(type))
         return 0;
-    return type == TYPE_Q8_0 ? 128 : type == TYPE_IQ2_XXS ? 43 : 12;
+    return type == TYPE_Q8_0 || type == EXPANDED ? 128 : type == TYPE_IQ2_XXS ? 43 : 12;
 }
 
 /* Of FAST_COLUMNS weights. */
-INLINE size_t stored_bytes(tensor_type type)
+INLINE size_t stored_bytes(tensor_type type, const product *p)
 {
+    if (type == EXPANDED)
+        return p->row_bytes / (size_t)(p->n_columns / FAST_COLUMNS);
     return type == TYPE_Q8_0    ? 8 * 34
            : type == TYPE_Q2_K  ? 84
            : type == TYPE_Q4_K  ? 144
+           : type == TYPE_Q5_K  ? 176
            : type == TYPE_MXFP4 ? 8 * 17
                                 : 66;
-}
-
-INLINE vbits v_bytes(uint8_t byte)
-{
-    return v_splat_bits(byte * 0x01010101U);
-}
-
-INLINE vbits add_bytes(vbits a, int byte)
-{
-    return (vbits)((vbyte)a + (uint8_t)byte);
 }
 
 /* Lane i of the four vectors gets the 16 bytes at p + i / sharing * stride. */
@@ -65,13 +63,6 @@ INLINE void load_runs(const uint8_t *p, size_t stride, int sharing, vbits v[4])
 INLINE vbits lane_numbers(void)
 {
     return v_from_u8(0x0706050403020100U);
-}
-
-/* The half float at p, in every lane. */
-INLINE vfloat splat_half(const uint8_t *p)
-{
-    vshort halves = (vshort){0} + (int16_t)load_u16(p);
-    return v_from_halves(&halves);
 }
 
 /* Twice the value of each E2M1 code, plus the bias. */
@@ -117,13 +108,20 @@ INLINE void unpack_q2_k(const uint8_t *block, int part, slice *s)
     s->scale = splat_half(block + 80);
 }
 
-INLINE void unpack_q4_k(const uint8_t *block, int part, slice *s)
+/* Q5_K has a fifth bit for each code before the rest. */
+INLINE void unpack_q4_k(const uint8_t *block, int part, bool has_fifth_bits, slice *s)
 {
-    load_runs(block + 16 + 64 * part, 32, 2, s->codes);
-    load_runs(block + 32 + 64 * part, 32, 2, s->codes + 4);
+    const uint8_t *nibbles = block + (has_fifth_bits ? 48 : 16) + 64 * part;
+    load_runs(nibbles, 32, 2, s->codes);
+    load_runs(nibbles + 16, 32, 2, s->codes + 4);
     UNROLLED
-    for (int j = 0; j < 8; j++)
+    for (int j = 0; j < 8; j++) {
         s->codes[j] = s->codes[j] >> (lane_numbers() & 1) * 4 & v_bytes(15);
+        if (has_fifth_bits) {
+            vbits fifth = v_splat_bits(load_u32(block + 16 + 4 * j));
+            s->codes[j] |= (fifth >> (lane_numbers() + (uint32_t)part * LANES) & v_bytes(1)) << 4;
+        }
+    }
     vfloat factors[2]; /* scales, then minimums */
     UNROLLED
     for (int i = 0; i < 2; i++) {
@@ -184,18 +182,32 @@ INLINE void unpack_mxfp4(const uint8_t *block, int part, slice *s)
     s->scale = (vfloat)(v_from_u8(exponents) << 23) * 0.5F;
 }
 
+INLINE void unpack_expanded(const product *p, const uint8_t *block, int part, slice *s)
+{
+    expanded_runs runs;
+    expand(p, block, part, &runs);
+    load_runs((const uint8_t *)runs.codes, 32, 1, s->codes);
+    load_runs((const uint8_t *)runs.codes + 16, 32, 1, s->codes + 4);
+    UNROLLED
+    for (int j = 0; j < 8; j++)
+        s->codes[j] ^= v_bytes((uint8_t)code_bias(EXPANDED));
+    s->scale = runs.scales[1];
+    s->extra[0] = runs.scales[0] - runs.scales[1];
+}
+
 /* Slice `part` of the FAST_COLUMNS weights at `block`. Extras that the type lacks are not set. */
-INLINE void unpack(tensor_type type, const uint8_t *block, int part, const packed_grid *grid,
-                   slice *s)
+INLINE void unpack(tensor_type type, const uint8_t *block, int part, const product *p, slice *s)
 {
     if (type == TYPE_Q8_0)
         unpack_q8_0(block, part, s);
     else if (type == TYPE_Q2_K)
         unpack_q2_k(block, part, s);
-    else if (type == TYPE_Q4_K)
-        unpack_q4_k(block, part, s);
+    else if (type == TYPE_Q4_K || type == TYPE_Q5_K)
+        unpack_q4_k(block, part, type == TYPE_Q5_K, s);
+    else if (type == EXPANDED)
+        unpack_expanded(p, block, part, s);
     else if (type == TYPE_IQ2_XXS)
-        unpack_iq2_xxs(block, part, grid, s);
+        unpack_iq2_xxs(block, part, p->grid, s);
     else
         unpack_mxfp4(block, part, s);
 }

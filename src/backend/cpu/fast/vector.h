@@ -55,6 +55,7 @@
 typedef VECTOR_OF(float) vfloat;
 typedef VECTOR_OF(int32_t) vint;
 typedef VECTOR_OF(uint32_t) vbits;
+typedef VECTOR_OF(uint64_t) vlong;
 typedef VECTOR_OF(int16_t) vshort;
 typedef VECTOR_OF(uint16_t) vushort;
 typedef VECTOR_OF(uint8_t) vbyte;
@@ -93,5 +94,22 @@ INLINE vfloat v_to_floats(vbits integers)
 #else
 #include "backend/cpu/fast/vector_portable.h"
 #endif
+
+INLINE vbits v_bytes(uint8_t byte)
+{
+    return v_splat_bits(byte * 0x01010101U);
+}
+
+INLINE vbits add_bytes(vbits a, int byte)
+{
+    return (vbits)((vbyte)a + (uint8_t)byte);
+}
+
+/* The half float at p, in every lane. */
+INLINE vfloat splat_half(const uint8_t *p)
+{
+    vshort halves = (vshort){0} + (int16_t)load_u16(p);
+    return v_from_halves(&halves);
+}
 
 #endif
