@@ -1,4 +1,5 @@
 #include "base/util.h"
+#include "server/page.h"
 #include "server/service.h"
 
 #include <time.h>
@@ -41,8 +42,11 @@ static bool starts_with(const char *text, const char *prefix)
 }
 
 /* Writes the page at a path that takes GET, and returns its type, or NULL if there is none. */
-static const char *write_page(server *s, const char *path, response *r)
+static const char *write_page(server *s, struct evhttp_request *http, const char *path, response *r)
 {
+    const page_file *file = page_find(path);
+    if (file)
+        return page_write(file, evhttp_request_get_output_headers(http), &r->out);
     if (strcmp(path, "/metrics") == 0) {
         metrics_write(s, &r->out);
         return "text/plain; version=0.0.4; charset=utf-8";
@@ -68,7 +72,9 @@ static int dispatch(server *s, struct evhttp_request *http, const char *path, re
 {
     enum evhttp_cmd_type method = evhttp_request_get_command(http);
     bool is_preflight = method == EVHTTP_REQ_OPTIONS;
-    int refusal = access_check(s, http, !is_preflight && strcmp(path, "/health") != 0, err);
+    /* The chat page holds nothing of the server's, and asks for the key itself. */
+    bool is_open = is_preflight || strcmp(path, "/health") == 0 || page_find(path);
+    int refusal = access_check(s, http, !is_open, err);
     if (refusal)
         return refusal;
     if (is_preflight) {
@@ -85,7 +91,7 @@ static int dispatch(server *s, struct evhttp_request *http, const char *path, re
     bool posts = counts || strcmp(path, d->path) == 0;
     if (posts && method == EVHTTP_REQ_POST)
         return job_start(s, http, d, counts, err) ? 0 : status_of(err);
-    const char *type = posts ? NULL : write_page(s, path, r);
+    const char *type = posts ? NULL : write_page(s, http, path, r);
     if (type && (method == EVHTTP_REQ_GET || method == EVHTTP_REQ_HEAD)) {
         send_body(s, http, HTTP_OK, type, &r->out);
         return 0;

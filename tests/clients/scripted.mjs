@@ -29,7 +29,7 @@ export function calls(...list) {
 
 /**
  * Runs `use` against a server that gives these replies, and stops the server.
- * @param {string[]} replies
+ * @param {string[]} replies with none, the model gives its own
  * @param {{model?: string, options?: string[]}} settings by default a small random model
  * @param {(url: string, log: () => string) => Promise<void>} use
  */
@@ -40,8 +40,9 @@ export async function withServer(replies, { model, options = [] }, use) {
   }
   const script = join(scratch, "script.jsonl");
   writeFileSync(script, replies.map((reply) => `${JSON.stringify(reply)}\n`).join(""));
-  const common = ["-m", model, "--script", script, "--port", "0", "--backend", "cpu"];
-  const server = spawn(join(build, "rorqual-scripted"), [...common, "--ctx", "128k", ...options]);
+  const common = ["-m", model, "--port", "0", "--backend", "cpu"];
+  if (replies.length) common.push("--script", script, "--ctx", "128k");
+  const server = spawn(join(build, "rorqual-scripted"), [...common, ...options]);
   const closed = once(server, "close");
   let log = "";
   try {
