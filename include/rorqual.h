@@ -85,6 +85,7 @@ typedef struct {
     int n_threads;
     rorqual_callback *callback; /* gets RORQUAL_LOG and RORQUAL_LOADING */
     void *user;
+    const char *draft; /* "auto", "off", "lookup" or a draft model's file; no reply depends on it */
 } rorqual_options;
 
 rorqual *rorqual_open(const rorqual_options *options, rorqual_error *error);
@@ -139,6 +140,7 @@ typedef struct {
     int n_generated_tokens;
     double prefill_seconds; /* until the first token */
     double decode_seconds;  /* from then on */
+    int n_drafted_tokens, n_accepted_tokens;
 } rorqual_reply;
 
 /* Adds the user's message and the model's reply to the chat. After a failure, or a stop before the

@@ -242,7 +242,6 @@ static void wrong_usage_is_status_2(void **state)
         {"--memory", "4X", "--memory"},
         {"--backend", "tpu", "--backend"},
         {"--ssd-streaming", "Hi", "--ssd-streaming"},
-        {"--draft", "lookup", "--draft"},
         {"--port", "80", "--port"},
         {"--think", "Hi", "--nothink"},
         {"Hi", "--ctx", "--ctx"},

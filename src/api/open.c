@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/util.h"
+#include "engine/draft/setup.h"
 #include "hub/store.h"
 
 #include <stdio.h>
@@ -86,6 +87,7 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
         .context_tokens = o.context_tokens,
         .memory_bytes = o.memory_bytes,
         .prefill_rows = o.chunk_tokens,
+        .draft = o.draft,
         .draft_found = has_drafter ? r->drafter_path.data : NULL,
         .loading = {report_loading, r},
     };
@@ -96,9 +98,11 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
         .warn_context = r,
     };
     double start = clock_seconds();
+    draft_note note;
     if (!model_open(r->model_path.data, &r->model, err) ||
         !chat_template_open(r->model->file, r->model_path.data, o.revision, &r->chat, err) ||
         !token_index_open(&r->chat, r->model->n_vocab, &r->index, err) ||
+        !draft_setup(r->model, &running, &note, err) ||
         !engine_open(r->model, &running, &r->engine, err) ||
         !scheduler_open(r->engine, &caching, &r->scheduler, err))
         return false;
@@ -111,6 +115,8 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
              engine_context_tokens(r->engine), r->chat.format->revision, r->chat.chosen_by,
              clock_seconds() - start);
     log_line(r, line);
+    if (*note.text)
+        log_line(r, note.text);
     return true;
 }
 

@@ -104,5 +104,8 @@ void reply_view_close(reply_view *view, const rorqual_reply *reply)
         print_speed(reply->n_prompt_tokens - reply->n_cached_tokens, reply->prefill_seconds);
     fprintf(stderr, " | reply %d tokens", reply->n_generated_tokens);
     print_speed(reply->n_generated_tokens - 1, reply->decode_seconds); /* prefill gave the first */
+    if (reply->n_drafted_tokens > 0)
+        fprintf(stderr, " | %d of %d drafts accepted", reply->n_accepted_tokens,
+                reply->n_drafted_tokens);
     fprintf(stderr, "%s]%s\n", endings[reply->end], styled ? view->normal : "");
 }

@@ -102,7 +102,7 @@ bool serve_with(const options *o, server_submit *submit, void *submit_context, e
     server *s = NULL;
     bool ok = model_open(o->model, &m, err) &&
               chat_template_open(m->file, o->model, o->revision, &chat, err) &&
-              startup_open_engine(m, sizes, &e, err);
+              startup_add_drafter(m, &sizes, err) && startup_open_engine(m, sizes, &e, err);
     if (ok)
         fprintf(stderr, "prompt format %s (%s)\n", chat.format->revision, chat.chosen_by);
     else

@@ -17,6 +17,9 @@ enum {
     BLOCK_STEPS = 32,
     PROFILED_STEPS = 8,
     MOST_PROFILED_ROWS = 4096,
+    /* For each decode step that would be timed. Chance makes a trial's speed vary. */
+    TRIAL_TOKENS = 8,
+    TRIAL_WARM_UP_TOKENS = 2,
 };
 
 /* A slow device stops a measurement after this long. */
@@ -32,6 +35,7 @@ typedef struct {
     random_source random;
     double bandwidth;
     step_profile decode_profile, prefill_profile;
+    drafting drafting;
     error *err;
 } bench;
 
@@ -98,6 +102,9 @@ static double op_cache_bytes(const plan *p, const op *o, int length)
         bool must_choose = n_keys > o->index_select.top_k;
         return must_choose ? (double)n_keys * o->index_select.keys.row.size_bytes : 0;
     }
+    if (o->kind == OP_LATENT_ATTEND)
+        return (double)MIN_OF(length, p->values[o->in[1]].width) *
+               o->latent_attend.rows.row.size_bytes;
     if (o->kind != OP_ATTEND)
         return 0;
     const attend_op *a = &o->attend;
@@ -133,7 +140,7 @@ static int slowest_first(const void *a, const void *b)
 static void summarise(const bench *b, int n_steps, int n_streams, int length, step_profile *out)
 {
     const plan *p = &b->engine->model->plan;
-    for (int i = 0; i < p->n_ops; i++) {
+    for (int i = 0; i < plan_main_end(p); i++) {
         char name[sizeof out->lines[0].name];
         name_op(&p->ops[i], name, sizeof name);
         int at = 0;
@@ -189,7 +196,7 @@ static bool time_decoding(bench *b, sequence *const *streams, bench_result *r)
     }
     const plan *p = &b->engine->model->plan;
     const memory_plan *m = &b->engine->memory;
-    for (int i = 0; i < p->n_ops; i++)
+    for (int i = 0; i < plan_main_end(p); i++)
         r->step_bytes += op_bytes(p, &p->ops[i], r->streams, r->streams, r->depth);
     r->decode_tps = r->streams * r->n_decode_steps / seconds;
     r->bandwidth_share = r->step_bytes * r->n_decode_steps / seconds / b->bandwidth;
@@ -214,8 +221,28 @@ static bool time_blocks(bench *b, bench_result *r)
     return true;
 }
 
-/* Leaves the trunk as it was. */
-static bool measure_streams(bench *b, bench_result *r)
+static bool time_steps(bench *b, sequence *const *streams, bench_result *r)
+{
+    if (!time_decoding(b, streams, r) || (r->streams == 1 && !time_blocks(b, r)))
+        return false;
+    r->decode_profile = b->options->profile ? &b->decode_profile : NULL;
+    return !r->decode_profile || profile(b, false, streams, r->streams, 1, &b->decode_profile);
+}
+
+/* A first request builds the graphs and times the steps, as a server's first requests do. */
+static bool time_drafting(bench *b, sequence *const *streams, int index, bench_result *r)
+{
+    const bench_options *o = b->options;
+    trial_options trial = {o->acceptances[index], TRIAL_WARM_UP_TOKENS * steps_wanted(o),
+                           o->n_decode_steps ? 0 : 2 * patience_seconds};
+    if (!draft_trial(&b->drafting, streams, r->streams, trial, &r->drafting[index], b->err))
+        return false;
+    trial.n_tokens = TRIAL_TOKENS * steps_wanted(o);
+    return draft_trial(&b->drafting, streams, r->streams, trial, &r->drafting[index], b->err);
+}
+
+/* Times plain steps, or drafting at the acceptance with this index. Leaves the trunk as it was. */
+static bool measure_streams(bench *b, int index, bench_result *r)
 {
     sequence *streams[ENGINE_MAX_SEQUENCES] = {b->trunk};
     bool ok = true;
@@ -223,11 +250,8 @@ static bool measure_streams(bench *b, bench_result *r)
         streams[i] = sequence_open(b->engine);
         ok = sequence_copy(streams[i], b->trunk, b->err);
     }
-    ok = ok && time_decoding(b, streams, r) && (r->streams > 1 || time_blocks(b, r));
-    if (ok && b->options->profile) {
-        ok = profile(b, false, streams, r->streams, 1, &b->decode_profile);
-        r->decode_profile = &b->decode_profile;
-    }
+    ok = ok && (b->options->n_acceptances ? time_drafting(b, streams, index, r)
+                                          : time_steps(b, streams, r));
     for (int i = 1; i < r->streams; i++)
         sequence_close(streams[i]);
     return ok && sequence_restore(b->trunk, r->depth, b->snapshot, b->err);
@@ -255,8 +279,9 @@ static bool measure_depth(bench *b, int depth)
     for (int i = 0; i < o->n_streams; i++) {
         bench_result r = {.depth = depth, .streams = o->streams[i], .prefill_tps = prefill_tps};
         r.prefill_profile = o->profile && i == 0 ? &b->prefill_profile : NULL;
-        if (!measure_streams(b, &r))
-            return false;
+        for (int k = 0; k < MAX_OF(o->n_acceptances, 1); k++)
+            if (!measure_streams(b, k, &r))
+                return false;
         o->on_result(o->context, &r);
     }
     return true;
@@ -266,6 +291,7 @@ static bool measure(bench *b, const int *depths, int n_depths, double load_secon
 {
     engine *e = b->engine;
     b->trunk = sequence_open(e);
+    drafting_init(&b->drafting, e);
     b->tokens = calloc((size_t)e->memory.limits.n_rows, sizeof *b->tokens);
     b->op_seconds = calloc((size_t)e->model->plan.n_ops, sizeof *b->op_seconds);
     if (!b->tokens || !b->op_seconds)
@@ -306,6 +332,8 @@ bool bench_run(const model *m, const bench_options *options, error *err)
         return error_set(err, ERR_INPUT, "%d decode steps do not fit a context of %d tokens",
                          options->n_decode_steps, context);
     int margin = WARM_UP_STEPS + steps_wanted(options) + BENCH_BLOCK_ROWS + PROFILED_STEPS;
+    if (options->n_acceptances > 0)
+        margin = (TRIAL_WARM_UP_TOKENS + TRIAL_TOKENS) * steps_wanted(options) + DECODE_ROWS;
     if (!check_list("the depth", options->depths, options->n_depths, context - margin, err) ||
         !check_list("the stream count", options->streams, options->n_streams, ENGINE_MAX_SEQUENCES,
                     err))

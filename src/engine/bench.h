@@ -2,7 +2,7 @@
 #ifndef RORQUAL_ENGINE_BENCH_H
 #define RORQUAL_ENGINE_BENCH_H
 
-#include "engine/engine.h"
+#include "engine/draft/trial.h"
 
 enum { BENCH_MAX_POINTS = 16, BENCH_MAX_PROFILE_LINES = 64, BENCH_BLOCK_ROWS = 6 };
 
@@ -38,6 +38,7 @@ typedef struct {
                             * only where streams is 1 */
     uint64_t memory_bytes; /* by the ledger: weights, scratch, rings, and the pages in use */
     const step_profile *decode_profile, *prefill_profile; /* NULL unless asked for */
+    trial_result drafting[BENCH_MAX_POINTS];              /* for each acceptance */
 } bench_result;
 
 typedef struct {
@@ -52,6 +53,9 @@ typedef struct {
     void (*on_setup)(void *context, const bench_setup *setup);
     void (*on_result)(void *context, const bench_result *result);
     void *context;
+    /* If any are given, only drafting is timed, with each of these percentages of right drafts. */
+    const int *acceptances;
+    int n_acceptances; /* up to BENCH_MAX_POINTS */
 } bench_options;
 
 /* Opens its own engine. Reports each depth, rising, with each stream count. */

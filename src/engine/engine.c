@@ -55,6 +55,7 @@ bool engine_open(const model *m, const engine_options *options, engine **out, er
     e->model = m;
     e->backend = b;
     e->draft = draft_mode_of(options);
+    e->fixed_drafts = options->fixed_drafts;
     if (!ledger_plan(b, m, options, &e->memory, err) || !allocate_tables(e, err) ||
         !b->api->load(b, &m->plan, &e->memory.limits, options->loading, err)) {
         engine_close(e);

@@ -21,6 +21,7 @@ typedef struct {
     progress loading;
     const char *draft;       /* auto, off, lookup, or a support file: see draft/setup.h */
     const char *draft_found; /* a support file that auto may use */
+    int fixed_drafts;        /* verify up to this many for a request, whether or not it pays */
 } engine_options;
 
 /* Everything is counted before anything is allocated. */

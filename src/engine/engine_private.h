@@ -20,6 +20,7 @@ struct engine {
     backend *backend;
     memory_plan memory;
     draft_mode draft;
+    int fixed_drafts;
     sequence sequences[ENGINE_MAX_SEQUENCES];
 
     int *page_tables; /* behind each sequence's `pages` */

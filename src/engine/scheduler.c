@@ -33,7 +33,8 @@ static void stop_running(scheduler *s, int index)
     job *j = s->running[index];
     error err;
     if (j->result.reason != FINISH_FAILED &&
-        !prefix_cache_keep(s->cache, &j->cursor, j->sequence, sequence_length(j->sequence), true, &err))
+        !prefix_cache_keep(s->cache, &j->cursor, j->sequence, sequence_length(j->sequence), true,
+                           &err))
         job_fail(s, j, &err);
     sequence_close(j->sequence);
     j->sequence = NULL;
@@ -314,7 +315,7 @@ bool scheduler_open(engine *e, const scheduler_options *options, scheduler **out
     }
     s->engine = e;
     s->logits = logits;
-    drafting_init(&s->drafting, e, chosen.fixed_drafts);
+    drafting_init(&s->drafting, e);
     s->max_waiting = chosen.max_waiting > 0 ? chosen.max_waiting : SCHEDULER_DEFAULT_MAX_WAITING;
     s->stats.n_pages = engine_memory(e)->limits.n_pages;
     pthread_mutex_init(&s->lock, NULL);

@@ -21,7 +21,6 @@ typedef struct {
     /* Told in one line why the disk cache missed or could not write. Any thread. */
     void (*warn)(void *context, const char *message);
     void *warn_context;
-    int fixed_drafts; /* verify up to this many a request in each step, whether or not it pays */
 } scheduler_options;
 
 typedef enum {

@@ -185,7 +185,8 @@ static bool catch_up(scheduler *s, job *j, error *err)
     if (more || is_decoding(j) || !report_prefill(j))
         return true;
     bool prefill = length < r->n_prompt_tokens;
-    int n_tokens = MIN_OF(prefix_cache_next_stop(s->cache, &j->cursor, length) - length, tokens_behind(j));
+    int n_tokens =
+        MIN_OF(prefix_cache_next_stop(s->cache, &j->cursor, length) - length, tokens_behind(j));
     n_tokens = MIN_OF(n_tokens, prefill ? prefill_rows(s) : DECODE_ROWS);
     feed piece = {j->sequence, j->tokens.ids + length, n_tokens, 1};
     if (prefill) {

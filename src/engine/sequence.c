@@ -199,9 +199,10 @@ bool sequence_restore(sequence *s, int length, const uint8_t *snapshot, error *e
     size_t ring_bytes = ring_part_bytes(&s->engine->model->plan, length);
     assert(snapshot || length % PAGE_TOKENS == 0);
     uint8_t *zeros = snapshot ? NULL : calloc(ring_bytes + 1, 1);
-    bool ok = (snapshot || zeros || error_no_memory(err)) &&
-              transfer_rings(s, length, NULL, snapshot ? snapshot : zeros, err) &&
-              (length % PAGE_TOKENS == 0 || sequence_add_stored_page(s, snapshot + ring_bytes, err));
+    bool ok =
+        (snapshot || zeros || error_no_memory(err)) &&
+        transfer_rings(s, length, NULL, snapshot ? snapshot : zeros, err) &&
+        (length % PAGE_TOKENS == 0 || sequence_add_stored_page(s, snapshot + ring_bytes, err));
     free(zeros);
     if (ok)
         s->length = s->shortest = length;

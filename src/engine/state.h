@@ -12,8 +12,8 @@ enum { SNAPSHOT_INTERVAL = 2048 };
  * first, and then the last page if that is not full. */
 size_t snapshot_bytes(const plan *p, int length);
 
-/* Whether the pages are all that the model needs to go on at a page end. Rings that only its drafter
- * reads may then be restored from no snapshot, as zeros. */
+/* Whether the pages are all that the model needs to go on at a page end. Rings that only its
+ * drafter reads may then be restored from no snapshot, as zeros. */
 bool pages_suffice(const plan *p);
 
 /* `length` is one that the sequence could roll back to. */

@@ -3,14 +3,18 @@
 #include "cli/core/output_file.h"
 #include "cli/core/progress_bar.h"
 #include "cli/core/startup.h"
+#include "engine/draft/setup.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 typedef struct {
     const options *options;
     const model *model;
     char device[256];
     progress_bar bar;
+    count_list acceptances;
+    /* Drafting is timed first, in a run of its own, and the plain run then fills in the rest. */
     bench_result results[BENCH_MAX_POINTS * BENCH_MAX_POINTS]; /* their profiles have expired */
     int n_results;
 } bench_report;
@@ -36,7 +40,27 @@ static void print_profile(const char *phase, const step_profile *p)
                line_gb_per_second(line));
 }
 
-static void print_row(const bench_result *r, bool with_heading)
+static double trial_tps(const trial_result *t)
+{
+    return t->n_tokens / t->seconds;
+}
+
+static void print_trials(const bench_result *r, const count_list *acceptances)
+{
+    for (int i = 0; i < acceptances->count; i++) {
+        const trial_result *t = &r->drafting[i];
+        printf("  drafts scripted at %d%%: %.2f tokens/s, %.2f times plain; %d of %d accepted in "
+               "%d steps",
+               acceptances->items[i], trial_tps(t), trial_tps(t) / r->decode_tps, t->n_accepted,
+               t->n_drafted, t->n_steps);
+        if (t->n_passes > 0)
+            printf("; the drafter ran before %d, for %.3g ms each", t->n_passes,
+                   1e3 * t->pass_seconds / t->n_passes);
+        putchar('\n');
+    }
+}
+
+static void print_row(const bench_result *r, const count_list *acceptances, bool with_heading)
 {
     if (with_heading)
         printf("%8s %8s %12s %11s %16s %11s %11s\n", "depth", "streams", "prefill_tps",
@@ -46,6 +70,7 @@ static void print_row(const bench_result *r, bool with_heading)
         snprintf(block_cost, sizeof block_cost, "%.2f", r->block_cost);
     printf("%8d %8d %12.1f %11.2f %15.1f%% %11s %11s\n", r->depth, r->streams, r->prefill_tps,
            r->decode_tps, 100 * r->bandwidth_share, block_cost, size_show(r->memory_bytes).text);
+    print_trials(r, acceptances);
     print_profile("decode", r->decode_profile);
     print_profile("prefill", r->prefill_profile);
     if (r->decode_profile)
@@ -65,7 +90,20 @@ static void print_json_profile(const char *key, const step_profile *p)
     printf("]}");
 }
 
-static void print_json(const bench_result *r)
+static void print_json_trials(const bench_result *r, const count_list *acceptances)
+{
+    for (int i = 0; i < acceptances->count; i++) {
+        const trial_result *t = &r->drafting[i];
+        printf("%s{\"scripted_acceptance\": %.6g, \"decode_tps\": %.6g, \"gain\": %.6g, "
+               "\"tokens\": %d, \"steps\": %d, \"drafted\": %d, \"accepted\": %d, "
+               "\"drafter_runs\": %d, \"drafter_seconds\": %.6g}%s",
+               i == 0 ? ", \"drafting\": [" : ", ", acceptances->items[i] / 100.0, trial_tps(t),
+               trial_tps(t) / r->decode_tps, t->n_tokens, t->n_steps, t->n_drafted, t->n_accepted,
+               t->n_passes, t->pass_seconds, i == acceptances->count - 1 ? "]" : "");
+    }
+}
+
+static void print_json(const bench_result *r, const count_list *acceptances)
 {
     printf("{\"depth\": %d, \"streams\": %d, \"prefill_tps\": %.6g, \"decode_tps\": %.6g, "
            "\"bandwidth_share\": %.6g, \"step_bytes\": %.0f, \"decode_steps\": %d, "
@@ -74,6 +112,7 @@ static void print_json(const bench_result *r)
            r->n_decode_steps, r->memory_bytes);
     if (r->block_cost > 0)
         printf(", \"block_cost\": %.6g", r->block_cost);
+    print_json_trials(r, acceptances);
     print_json_profile("decode_profile", r->decode_profile);
     print_json_profile("prefill_profile", r->prefill_profile);
     printf("}\n");
@@ -90,21 +129,62 @@ static void on_setup(void *context, const bench_setup *setup)
             setup->load_seconds, setup->bandwidth_bytes_per_second / 1e9);
 }
 
-static void on_result(void *context, const bench_result *result)
+static void keep_trials(void *context, const bench_result *result)
 {
     bench_report *report = context;
-    progress_bar_end(&report->bar);
-    if (report->options->json)
-        print_json(result);
-    else
-        print_row(result, report->n_results == 0 || report->options->profile);
-    fflush(stdout);
     report->results[report->n_results++] = *result;
 }
 
-static bool measure(const options *o, const model *m, FILE *svg, error *err)
+static void on_result(void *context, const bench_result *plain)
 {
-    bench_report report = {.options = o, .model = m, .bar.label = "loading"};
+    bench_report *report = context;
+    bench_result *kept = &report->results[report->n_results++], whole = *plain;
+    memcpy(whole.drafting, kept->drafting, sizeof whole.drafting);
+    *kept = whole;
+    progress_bar_end(&report->bar);
+    if (report->options->json)
+        print_json(kept, &report->acceptances);
+    else
+        print_row(kept, &report->acceptances, report->n_results == 1 || report->options->profile);
+    fflush(stdout);
+}
+
+/* Naming a drafter asks for it to be timed. */
+static bool choose_acceptances(const options *o, draft_mode mode, count_list *out, error *err)
+{
+    bool is_asked = o->acceptances.count > 0 || o->fixed_drafts > 0;
+    if (is_asked && mode == DRAFT_OFF)
+        return error_set(err, ERR_INPUT, "--acceptance and --drafts do not go with --draft off");
+    if (is_asked || mode == DRAFT_LOOKUP || mode == DRAFT_FILE)
+        *out = o->acceptances.count > 0 ? o->acceptances : (count_list){{0, 70}, 2};
+    return true;
+}
+
+/* The plain run then has no drafter at all, for even an idle one adds to each step. */
+static bool measure_drafting(bench_report *report, model *m, bench_options settings, error *err)
+{
+    settings.acceptances = report->acceptances.items;
+    settings.n_acceptances = report->acceptances.count;
+    settings.engine.fixed_drafts = report->options->fixed_drafts;
+    settings.profile = false;
+    settings.on_result = keep_trials;
+    bool ok = startup_add_drafter(m, &settings.engine, err);
+    if (ok && !m->plan.drafter.name)
+        fprintf(stderr, "no draft model runs, so the scripted drafts cost nothing to make\n");
+    ok = ok && bench_run(m, &settings, err) && model_drop_drafter(m, err);
+    report->n_results = 0;
+    report->bar.label = "loading";
+    return ok;
+}
+
+static bool measure(const options *o, model *m, FILE *svg, error *err)
+{
+    bench_report *report = calloc(1, sizeof *report);
+    if (!report)
+        return error_no_memory(err);
+    report->options = o;
+    report->model = m;
+    report->bar.label = "loading";
     bench_options settings = {
         .engine = startup_engine_options(o),
         .depths = o->depths.items,
@@ -113,16 +193,19 @@ static bool measure(const options *o, const model *m, FILE *svg, error *err)
         .n_streams = o->streams.count,
         .n_decode_steps = o->decode_steps,
         .profile = o->profile,
-        .prefilling = progress_bar_report(&report.bar),
+        .prefilling = progress_bar_report(&report->bar),
         .on_setup = on_setup,
         .on_result = on_result,
-        .context = &report,
+        .context = report,
     };
     settings.engine.loading = settings.prefilling;
-    bool ok = bench_run(m, &settings, err);
-    progress_bar_end(&report.bar);
+    bool ok = choose_acceptances(o, draft_mode_of(&settings.engine), &report->acceptances, err) &&
+              (report->acceptances.count == 0 || measure_drafting(report, m, settings, err)) &&
+              bench_run(m, &settings, err);
+    progress_bar_end(&report->bar);
     if (ok && svg)
-        chart_write(svg, m->name, report.device, report.results, report.n_results);
+        chart_write(svg, m->name, report->device, report->results, report->n_results);
+    free(report);
     return ok;
 }
 

@@ -4,6 +4,7 @@
 #include "cli/core/progress_bar.h"
 #include "cli/core/startup.h"
 #include "cli/core/text_file.h"
+#include "engine/draft/setup.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -58,7 +59,7 @@ static bool write_row(void *context, int position, const float *logits)
     return fwrite(logits, sizeof *logits, w->n_vocab, w->stream) == w->n_vocab;
 }
 
-static bool write_logits(const options *o, const model *m, const token_list *tokens, FILE *out,
+static bool write_logits(const options *o, model *m, const token_list *tokens, FILE *out,
                          error *err)
 {
     int n_tokens = (int)tokens->count;
@@ -77,7 +78,9 @@ static bool write_logits(const options *o, const model *m, const token_list *tok
     if (!settings.context_tokens)
         settings.context_tokens = MIN_OF(n_tokens, m->max_context_tokens);
     engine *e;
-    if (!startup_open_engine(m, settings, &e, err))
+    /* Nothing is drafted here, but a named drafter keeps its state, which changes no logit. */
+    if ((draft_mode_of(&settings) == DRAFT_FILE && !startup_add_drafter(m, &settings, err)) ||
+        !startup_open_engine(m, settings, &e, err))
         return false;
     write_npy_header(out, request.n_logits, m->n_vocab);
     bool ok = engine_append(sequence_open(e), &request, err);

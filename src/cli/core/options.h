@@ -55,8 +55,8 @@ typedef struct {
     int port, parallel, queue, thinking_budget;
     bool no_repetition_guard, no_tool_mask, trace;
 
-    count_list depths, streams;
-    int decode_steps;
+    count_list depths, streams, acceptances;
+    int decode_steps, fixed_drafts;
     bool json, profile, tiny;
     const char *svg, *only;
 

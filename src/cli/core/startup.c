@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "cli/core/progress_bar.h"
+#include "engine/draft/setup.h"
 #include "hub/store.h"
 
 bool startup_find_files(options *o, error *err)
@@ -26,6 +27,7 @@ engine_options startup_engine_options(const options *o)
         .context_tokens = o->context_tokens,
         .memory_bytes = o->memory_bytes,
         .prefill_rows = o->chunk,
+        .draft = o->draft,
         .draft_found = o->draft_found,
     };
 }
@@ -43,6 +45,16 @@ scheduler_options startup_scheduler_options(const options *o)
         .disk_bytes = (uint64_t)o->kv_disk_space_mb << 20,
         .warn = print_warning,
     };
+}
+
+bool startup_add_drafter(model *m, const engine_options *settings, error *err)
+{
+    draft_note note;
+    if (!draft_setup(m, settings, &note, err))
+        return false;
+    if (*note.text)
+        fprintf(stderr, "%s\n", note.text);
+    return true;
 }
 
 bool startup_open_engine(const model *m, engine_options settings, engine **out, error *err)

@@ -28,29 +28,59 @@ disk_key disk_key_after(disk_key previous, const int32_t *tokens)
     return (disk_key){hash.low64, hash.high64};
 }
 
-/* Reading all of a model would take minutes. The file's time stands in for the bytes that are not
- * sampled: a new copy of the same model misses, but an edited one never hits. */
-bool disk_fingerprint(const engine *e, uint64_t *out, error *err)
+static bool modified_at(const gguf *file, uint64_t time[2], error *err)
 {
-    const gguf *file = engine_model(e)->file;
-    const memory_plan *memory = engine_memory(e);
     struct stat status = {0};
     if (file->fd >= 0 && fstat(file->fd, &status) != 0)
         return error_set(err, ERR_IO, "cannot examine %s: %s", file->path, strerror(errno));
-    uint64_t facts[] = {file->size_bytes, (uint64_t)status.st_mtim.tv_sec,
-                        (uint64_t)status.st_mtim.tv_nsec, memory->exact};
-    uint64_t hash = XXH3_64bits(facts, sizeof facts);
-    hash = XXH3_64bits_withSeed(memory->backend, strlen(memory->backend), hash);
-    hash = XXH3_64bits_withSeed(file->bytes, file->header_bytes, hash);
+    time[0] = (uint64_t)status.st_mtim.tv_sec;
+    time[1] = (uint64_t)status.st_mtim.tv_nsec;
+    return true;
+}
+
+static bool mix_header(const gguf *file, uint64_t *hash, error *err)
+{
+    uint64_t time[2];
+    if (!modified_at(file, time, err))
+        return false;
+    *hash = XXH3_64bits_withSeed(time, sizeof time, *hash);
+    *hash = XXH3_64bits_withSeed(file->bytes, file->header_bytes, *hash);
+    return true;
+}
+
+/* All of a file but its first shard's header. */
+static bool mix_rest(const gguf *file, uint64_t *hash, error *err)
+{
+    for (int i = 0; i < file->n_other_shards; i++)
+        if (!mix_header(file->other_shards[i], hash, err))
+            return false;
     for (const tensor *t = file->tensors; t < file->tensors + file->n_tensors; t++) {
         uint8_t sample[SAMPLE_BYTES];
         size_t size = MIN_OF(t->size_bytes, sizeof sample);
         if (!tensor_read(t, (t->size_bytes - size) / 2, size, sample, err))
             return false;
-        hash = XXH3_64bits_withSeed(sample, size, hash);
+        *hash = XXH3_64bits_withSeed(sample, size, *hash);
     }
-    *out = hash;
     return true;
+}
+
+/* Reading all of a model would take minutes. The file's time stands in for the bytes that are not
+ * sampled: a new copy of the same model misses, but an edited one never hits. */
+bool disk_fingerprint(const engine *e, uint64_t *out, error *err)
+{
+    const model *m = engine_model(e);
+    const memory_plan *memory = engine_memory(e);
+    uint64_t facts[] = {m->file->size_bytes, 0, 0, memory->exact};
+    if (!modified_at(m->file, &facts[1], err))
+        return false;
+    *out = XXH3_64bits(facts, sizeof facts);
+    *out = XXH3_64bits_withSeed(memory->backend, strlen(memory->backend), *out);
+    *out = XXH3_64bits_withSeed(m->file->bytes, m->file->header_bytes, *out);
+    const char *drafter = m->plan.drafter.name; /* adds its own rows to the state */
+    if (drafter)
+        *out = XXH3_64bits_withSeed(drafter, strlen(drafter), *out);
+    return mix_rest(m->file, out, err) && (!m->draft_file || (mix_header(m->draft_file, out, err) &&
+                                                              mix_rest(m->draft_file, out, err)));
 }
 
 disk_header disk_header_of(uint64_t fingerprint, const disk_entry *entry)

@@ -9,8 +9,8 @@ enum {
     RECENT_TOKENS = 1024, /* this near the end, where clients edit most, every page end is a stop */
     PAGES_A_READ = 16,
     BYTES_A_READ = 14 << 20, /* about one decode step of a fast disk */
-    QUEUE_SHARE = 4,      /* of the snapshots' memory, for writes that wait for the disk */
-    QUEUED_PAGES = 12,    /* or, if it can spare that, for a little more than lie between stops */
+    QUEUE_SHARE = 4,         /* of the snapshots' memory, for writes that wait for the disk */
+    QUEUED_PAGES = 12, /* or, if it can spare that, for a little more than lie between stops */
 };
 
 struct prefix_cache {
@@ -272,7 +272,8 @@ static void thin(prefix_cache *c, cache_cursor *cursor, int length)
                          forget_on_disk, &t);
 }
 
-bool prefix_cache_keep(prefix_cache *c, cache_cursor *cursor, sequence *s, int length, bool is_last, error *err)
+bool prefix_cache_keep(prefix_cache *c, cache_cursor *cursor, sequence *s, int length, bool is_last,
+                       error *err)
 {
     bool ends_prompt = length == cursor->n_prompt_tokens && !is_last;
     bool lasting = is_lasting(cursor, length);

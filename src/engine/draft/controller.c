@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-static const float tokens_remembered = 96; /* by a request's tallies */
+static const float tokens_remembered = 96;   /* by a request's tallies */
 static const float guesses_remembered = 256; /* by a grade's */
 
 /* Each counts as this many guesses. */
@@ -111,7 +111,8 @@ static outlook merge(const controller *c, draft_record *r)
 }
 
 /* Hands out rows one by one, each to the draft that is likeliest to be reached and accepted.
- * Returns the best tokens a second on the way, and leaves its numbers of drafts in `best_counts`. */
+ * Returns the best tokens a second on the way, and leaves its numbers of drafts in `best_counts`.
+ */
 static double share_rows(const controller *c, const outlook *outlooks, int n, double pass_seconds,
                          int *best_counts)
 {

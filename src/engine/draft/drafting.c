@@ -11,13 +11,13 @@ void draft_state_free(draft_state *state)
     lookup_index_free(&state->index);
 }
 
-void drafting_init(drafting *d, engine *e, int fixed_drafts)
+void drafting_init(drafting *d, engine *e)
 {
     const plan *p = &e->model->plan;
     *d = (drafting){.engine = e, .is_on = e->draft != DRAFT_OFF};
     d->controller.reach = e->draft == DRAFT_LOOKUP ? 0 : draft_reach(p);
     d->controller.tokens_a_pass = p->drafter.n_rows;
-    d->controller.fixed_drafts = fixed_drafts;
+    d->controller.fixed_drafts = e->fixed_drafts;
     step_times_init(&d->controller.times, p);
 }
 

@@ -35,8 +35,8 @@ typedef struct {
     double pass_seconds; /* of the last step's, if the model's drafter ran */
 } drafting;
 
-/* Follows the engine's options. `fixed_drafts` is 0 to leave their number to the controller. */
-void drafting_init(drafting *d, engine *e, int fixed_drafts);
+/* Follows the engine's options. */
+void drafting_init(drafting *d, engine *e);
 
 /* Afterwards, roll each sequence back to before its text's last token. */
 bool drafting_step(drafting *d, draft_turn *turns, int n_turns, error *err);

@@ -61,7 +61,8 @@ static void read_shape(binder *b, glm_shape *s)
     s->n_layers = bind_integer(b, "block_count", 1 + n_draft_blocks, GLM_MAX_LAYERS);
     s->n_layers -= n_draft_blocks;
     s->width = bind_integer(b, "embedding_length", 1, MAX_WIDTH);
-    s->n_vocab = bind_integer(b, "vocab_size", 1, MAX_VOCAB);
+    const tensor *embedding = binder_find_tensor(b, "token_embd.weight");
+    s->n_vocab = bind_integer_or(b, "vocab_size", embedding ? embedding->n_rows : 0, 1, MAX_VOCAB);
     s->max_context_tokens = bind_integer(b, "context_length", 2, MAX_CONTEXT);
     s->eps = bind_number(b, "attention.layer_norm_rms_epsilon", 1e-30, 1);
     read_attention(b, s);
