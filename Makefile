@@ -6,7 +6,13 @@ WITH_BREW = PATH="$$PATH:/opt/homebrew/bin"
 CMAKE = $(WITH_BREW) cmake
 DEMO_MODEL = build/demo.gguf
 
-.PHONY: all demo test test-agents core metal-emulated clean
+PREFIX ?= /usr/local
+# Not every shell expands the ~ of PREFIX=~/.local.
+HOME_PREFIX = $(patsubst ~/%,$(HOME)/%,$(PREFIX))
+# Under sudo, the checkout's owner does the building, so that a later make can write there.
+AS_OWNER = $(if $(SUDO_USER),$(shell find . -prune -user "$(SUDO_USER)" -exec echo sudo -u "$(SUDO_USER)" \;))
+
+.PHONY: all demo test test-agents installables install uninstall deb core metal-emulated clean
 .NOTPARALLEL:
 
 all:
@@ -34,6 +40,26 @@ test:
 test-agents: all
 	@$(CMAKE) --build build -j $(JOBS) --target rorqual-scripted
 	@tests/clients/agents.sh $(MODEL)
+
+installables:
+	@tools/setup.sh check build
+	@$(CMAKE) --preset default $(CMAKE_FLAGS)
+	@$(CMAKE) --build build -j $(JOBS) --target installables
+
+install:
+	@$(AS_OWNER) $(MAKE) installables CMAKE_FLAGS="$(CMAKE_FLAGS)"
+	@rm -f build/install_manifest.txt # root's, after an earlier sudo
+	@DESTDIR="$(DESTDIR)" $(CMAKE) --install build --prefix "$(HOME_PREFIX)"
+
+# Needs no build. Pulled models stay.
+uninstall:
+	cd "$(DESTDIR)$(HOME_PREFIX)" && rm -rf bin/rorqual include/rorqual.h lib/librorqual.* \
+		lib/pkgconfig/rorqual.pc share/rorqual share/doc/rorqual share/man/man1/rorqual.1 \
+		share/bash-completion/completions/rorqual share/zsh/site-functions/_rorqual \
+		share/fish/vendor_completions.d/rorqual.fish
+
+deb: installables
+	@packaging/deb.sh build
 
 core:
 	@tools/setup.sh check core

@@ -1,18 +1,12 @@
 #include "base/util.h"
 #include "cli/core/commands.h"
+#include "cli/core/generate.h"
 #include "cli/core/startup.h"
 
 #include <errno.h>
 #include <string.h>
 
 enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
-
-typedef struct {
-    const char *name;
-    command_id id;
-    bool (*run)(const options *o, error *err); /* NULL if this build lacks it */
-    const char *usage, *summary;
-} command;
 
 #ifdef RORQUAL_CORE_ONLY
 #define FULL_BUILD(function) NULL
@@ -49,7 +43,7 @@ static void print_help(const command *c, bool named)
         printf("Usage: rorqual %s\n       rorqual COMMAND [options]\n\nCommands:\n", c->usage);
         for (size_t i = 0; i < COUNT_OF(commands); i++)
             if (commands[i].run)
-                printf("  %-10s%s\n", commands[i].name, commands[i].summary);
+                printf("  %-12s%s\n", commands[i].name, commands[i].summary);
         printf("Each has its own --help.\n");
     }
     printf("\nOptions:\n");
@@ -66,10 +60,15 @@ static const command *find_command(const char *name)
 
 static bool run(const command *c, bool named, options *o, error *err)
 {
+    command_list all = {commands, commands + COUNT_OF(commands)};
     if (o->help)
         print_help(c, named);
     else if (o->version)
         printf("rorqual %s\n", RORQUAL_VERSION);
+    else if (o->generate && strcmp(o->generate, "man") == 0)
+        generate_man_page(all);
+    else if (o->generate)
+        generate_completion(o->generate, all);
     else if (!c->run)
         return error_set(err, ERR_UNSUPPORTED, "this build has no %s command; `make` builds it",
                          c->name);

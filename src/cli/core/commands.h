@@ -4,6 +4,13 @@
 
 #include "cli/core/options.h"
 
+typedef struct {
+    const char *name;
+    command_id id;
+    bool (*run)(const options *o, error *err); /* NULL if this build lacks it */
+    const char *usage, *summary;
+} command;
+
 bool bench_command(const options *o, error *err);
 bool inspect_command(const options *o, error *err);
 bool logits_command(const options *o, error *err);

@@ -143,3 +143,11 @@ const option_row option_table[] = {
 };
 
 const size_t n_option_rows = COUNT_OF(option_table);
+
+const option_row *option_next(const option_row *row, unsigned commands)
+{
+    for (row = row ? row + 1 : option_table; row < option_table + n_option_rows; row++)
+        if ((row->commands & commands) && row->kind != KIND_REFUSED)
+            return row;
+    return NULL;
+}

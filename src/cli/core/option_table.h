@@ -29,6 +29,9 @@ typedef struct {
 extern const option_row option_table[];
 extern const size_t n_option_rows;
 
+/* The next row that one of these commands honours, or NULL. After NULL comes the first. */
+const option_row *option_next(const option_row *row, unsigned commands);
+
 /* Such as "--model". */
 static inline const char *option_long_name(const option_row *row)
 {

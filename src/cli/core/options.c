@@ -217,10 +217,7 @@ bool options_parse(command_id command, int n_arguments, char **arguments, option
 void options_print_help(command_id command, FILE *out)
 {
     enum { COLUMN = 26 };
-    for (size_t i = 0; i < n_option_rows; i++) {
-        const option_row *row = &option_table[i];
-        if (!(row->commands & command) || row->kind == KIND_REFUSED)
-            continue;
+    for (const option_row *row = NULL; (row = option_next(row, command));) {
         int width = fprintf(out, "  %s %s", row->name, row->value ? row->value : "");
         if (width >= COLUMN)
             fputc('\n', out);

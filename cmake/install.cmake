@@ -1,0 +1,39 @@
+# Build the target `installables`, then `cmake --install`. Nothing depends on the prefix, so any
+# may be chosen at that point. The Makefile's uninstall names the same files.
+
+file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.c)
+add_library(rorqual_shared SHARED EXCLUDE_FROM_ALL ${api_sources})
+target_link_libraries(rorqual_shared PRIVATE rorqual_chat)
+set_target_properties(rorqual_shared PROPERTIES OUTPUT_NAME rorqual VERSION ${PROJECT_VERSION}
+  SOVERSION 0)
+if(APPLE)
+  target_link_options(rorqual_shared PRIVATE "LINKER:-exported_symbol,_rorqual_*")
+else()
+  target_link_options(rorqual_shared PRIVATE
+    "LINKER:--version-script=${CMAKE_SOURCE_DIR}/packaging/exports.map,--no-undefined")
+endif()
+# For libraries from CMAKE_PREFIX_PATH.
+set_target_properties(rorqual rorqual_shared PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS rorqual rorqual_shared RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
+add_custom_target(installables)
+add_dependencies(installables rorqual rorqual_shared)
+
+function(install_generated kind folder name)
+  add_custom_command(OUTPUT rorqual.${kind} COMMAND rorqual --generate ${kind} > rorqual.${kind}
+    DEPENDS rorqual)
+  target_sources(installables PRIVATE ${CMAKE_BINARY_DIR}/rorqual.${kind})
+  install(FILES ${CMAKE_BINARY_DIR}/rorqual.${kind} DESTINATION share/${folder} RENAME ${name})
+endfunction()
+
+install_generated(man man/man1 rorqual.1)
+install_generated(bash bash-completion/completions rorqual)
+install_generated(zsh zsh/site-functions _rorqual)
+install_generated(fish fish/vendor_completions.d rorqual.fish)
+
+configure_file(packaging/rorqual.pc.in rorqual.pc @ONLY)
+install(FILES ${CMAKE_BINARY_DIR}/rorqual.pc DESTINATION lib/pkgconfig)
+install(FILES include/rorqual.h DESTINATION include)
+install(FILES models/demo.gguf DESTINATION share/rorqual)
+install(FILES README.md LICENSE DESTINATION share/doc/rorqual)
+install(DIRECTORY docs examples DESTINATION share/doc/rorqual)
+install(DIRECTORY models DESTINATION share/doc/rorqual FILES_MATCHING PATTERN *.md)
