@@ -24,6 +24,8 @@ static const char usage[] =
     "  --share-experts  store one layer's routed experts for all\n"
     "  --dialect NAME   published (the default), or as other publishers write: renamed or bare\n"
     "  --shards N       up to 99; OUT is the first, NAME-00001-of-0000N.gguf\n"
+    "  --before-layer N the first of two halves: the embedding and the layers before N\n"
+    "  --from-layer N   the second: the other layers and the head\n"
     "  --seed N         the default is 1\n";
 
 static bool choose(const char *text, const char *const *names, size_t n_names, int *out)
@@ -84,6 +86,10 @@ static bool set_option(const char *name, const char *text, synth_options *option
         return read_count(text, MAX_SHARDS, &options->n_shards);
     else if (strcmp(name, "--layers") == 0)
         return read_count(text, MAX_LAYERS, &options->n_layers);
+    else if (strcmp(name, "--before-layer") == 0)
+        return read_count(text, MAX_LAYERS, &options->end_layer);
+    else if (strcmp(name, "--from-layer") == 0)
+        return read_count(text, MAX_LAYERS, &options->first_layer);
     else if (strcmp(name, "--experts") == 0)
         return read_count(text, MAX_EXPERTS, &options->n_experts);
     else

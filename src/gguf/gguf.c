@@ -340,6 +340,49 @@ bool gguf_open_partly(const char *path, gguf **out, error *err)
     return true;
 }
 
+typedef struct stand_in {
+    struct stand_in *next;
+    tensor tensor;
+    char name[GGUF_MAX_NAME_BYTES + 1];
+} stand_in;
+
+struct stand_in_list {
+    stand_in *first;
+};
+
+bool gguf_open_part(const char *path, gguf **out, error *err)
+{
+    buffer chosen = {0};
+    bool is_alone = gguf_choose_half(path, &chosen);
+    bool ok = (!chosen.failed || error_no_memory(err)) &&
+              (is_alone ? gguf_open_shard : gguf_open_partly)(chosen.data, out, err);
+    buffer_free(&chosen);
+    if (!ok)
+        return false;
+    if (is_alone)
+        note_foreign_types(*out);
+    (*out)->stand_ins = calloc(1, sizeof(struct stand_in_list));
+    return hand_over(*out, (*out)->stand_ins || error_no_memory(err), out);
+}
+
+const tensor *gguf_add_stand_in(const gguf *file, const char *name, int n_columns, int n_rows,
+                                int n_matrices)
+{
+    stand_in *added = malloc(sizeof *added);
+    if (!added)
+        return NULL;
+    *added = (stand_in){.next = file->stand_ins->first};
+    snprintf(added->name, sizeof added->name, "%s", name);
+    added->tensor = (tensor){added->name, TYPE_F32, n_columns, n_rows, n_matrices, .fd = -1};
+    file->stand_ins->first = added;
+    return &added->tensor;
+}
+
+bool gguf_has_stand_ins(const gguf *file)
+{
+    return file->stand_ins && file->stand_ins->first;
+}
+
 bool gguf_check(const gguf *file, error *err)
 {
     if (!problems_exist(&file->problems))
@@ -374,6 +417,11 @@ void gguf_close(gguf *file)
     for (int i = 0; i < file->n_other_shards; i++)
         gguf_close(file->other_shards[i]);
     free(file->other_shards);
+    for (stand_in *s = file->stand_ins ? file->stand_ins->first : NULL, *next; s; s = next) {
+        next = s->next;
+        free(s);
+    }
+    free(file->stand_ins);
     if (file->mapped_bytes > 0)
         munmap((void *)file->bytes, file->mapped_bytes);
     if (file->fd >= 0)

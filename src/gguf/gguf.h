@@ -63,6 +63,7 @@ typedef struct gguf {
     int n_other_shards;
     problem_list problems; /* only after gguf_open_partly() */
     bool lacks_shards;
+    struct stand_in_list *stand_ins; /* only after gguf_open_part() */
 } gguf;
 
 /* `path` is the file, or its first shard. */
@@ -73,6 +74,15 @@ bool gguf_open(const char *path, gguf **out, error *err);
  * use the file before it has passed gguf_check(). */
 bool gguf_open_partly(const char *path, gguf **out, error *err);
 bool gguf_check(const gguf *file, error *err);
+
+/* As gguf_open_partly(), on one of several machines, which may hold only some of the layers. Either
+ * name of a model in two halves opens the halves that are there. */
+bool gguf_open_part(const char *path, gguf **out, error *err);
+/* For such a file: a tensor with no data, in the place of one that another machine has. It lives
+ * until gguf_close(). NULL without memory. */
+const tensor *gguf_add_stand_in(const gguf *file, const char *name, int n_columns, int n_rows,
+                                int n_matrices);
+bool gguf_has_stand_ins(const gguf *file);
 
 /* As gguf_open(), for one file's bytes in memory, which are borrowed and aligned as malloc()
  * aligns. */

@@ -186,7 +186,7 @@ static bool add_numbered(gguf *first, int64_t n_shards, error *err)
     return true;
 }
 
-static bool has_layer(const gguf *file, int layer)
+bool gguf_has_layer(const gguf *file, int layer)
 {
     char prefix[24];
     int length = snprintf(prefix, sizeof prefix, "blk.%d.", layer);
@@ -199,7 +199,7 @@ static bool has_layer(const gguf *file, int layer)
 static bool add_second_half(gguf *first, const char *ending, error *err)
 {
     int next_layer = number_in(ending, first_half_ending) + 1;
-    if (has_layer(first, next_layer))
+    if (gguf_has_layer(first, next_layer))
         return true;
     buffer path = {0};
     buffer_format(&path, "%.*sLayers-%02d-output.gguf", (int)(ending - first->path), first->path,
@@ -214,13 +214,32 @@ static bool add_second_half(gguf *first, const char *ending, error *err)
     return ok && merge_tensors(first, true, err);
 }
 
+bool gguf_choose_half(const char *path, buffer *out)
+{
+    const char *as_first = find_ending(path, first_half_ending);
+    const char *ending = as_first ? as_first : find_ending(path, second_half_ending);
+    buffer first = {0}, second = {0};
+    if (ending) {
+        int cut = as_first ? number_in(ending, first_half_ending) + 1
+                           : number_in(ending, second_half_ending);
+        buffer_format(&first, "%.*sLayers00-%02d.gguf", (int)(ending - path), path, cut - 1);
+        buffer_format(&second, "%.*sLayers-%02d-output.gguf", (int)(ending - path), path, cut);
+    }
+    bool has_first = first.data && !is_absent(first.data);
+    bool has_second = second.data && !is_absent(second.data);
+    buffer_add_string(out, has_first ? first.data : has_second ? second.data : path);
+    buffer_free(&first);
+    buffer_free(&second);
+    return has_first != has_second;
+}
+
 bool gguf_add_shards(gguf *first, error *err)
 {
     int64_t n_shards = integer_key(first, "split.count", 1); /* merging tools leave 0 */
     if (n_shards > 1)
         return add_numbered(first, n_shards, err);
     const char *ending = find_ending(first->path, second_half_ending);
-    if (ending && !has_layer(first, 0))
+    if (ending && !gguf_has_layer(first, 0))
         return error_set(err, ERR_BAD_MODEL,
                          "%s is the second half of a model; name the first: %.*sLayers00-%02d.gguf",
                          first->path, (int)(ending - base_name(first->path)),

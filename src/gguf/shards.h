@@ -13,6 +13,12 @@ bool gguf_shard_path(const char *path, int index, int n_shards, buffer *out);
  * wrong with them goes to its problems. */
 bool gguf_add_shards(gguf *first, error *err);
 
+/* Appends the path, or if that names one of two halves, the first that exists. Returns whether that
+ * is the only one. */
+bool gguf_choose_half(const char *path, buffer *out);
+
+bool gguf_has_layer(const gguf *file, int layer);
+
 /* One file by itself. */
 bool gguf_open_shard(const char *path, gguf **out, error *err);
 void gguf_sort_tensors(gguf *file);

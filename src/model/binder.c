@@ -1,6 +1,7 @@
 #include "model/binder.h"
 
 #include "base/util.h"
+#include "gguf/shards.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -172,10 +173,20 @@ static const tensor *refuse_tensor(binder *b, const char *name, const char *faul
     return NULL;
 }
 
+/* A layer is on one machine or another as a whole. */
+static bool may_be_elsewhere(const binder *b)
+{
+    return b->file->stand_ins && !b->file->lacks_shards &&
+           (b->layer == BINDER_NO_LAYER || !gguf_has_layer(b->file, b->layer));
+}
+
 static const tensor *find_shaped(binder *b, const char *name, int n_columns, int n_rows,
                                  int n_matrices)
 {
     const tensor *t = binder_find_tensor(b, name);
+    if (!t && may_be_elsewhere(b))
+        t = gguf_add_stand_in(b->file, name_in_layer(b, name, "").text, n_columns, n_rows,
+                              n_matrices);
     if (!t && !b->file->lacks_shards)
         return refuse_tensor(b, name, "is missing");
     if (t && (t->n_columns != n_columns || t->n_rows != n_rows || t->n_matrices != n_matrices)) {
@@ -217,8 +228,8 @@ const tensor *bind_matrices(binder *b, const char *name, int n_columns, int n_ro
 const tensor *bind_index_table(binder *b, const char *name, int n_columns, int n_rows, int limit)
 {
     const tensor *t = find_shaped(b, name, n_columns, n_rows, 1);
-    if (!t)
-        return NULL;
+    if (!t || !t->data)
+        return t;
     if (t->type != TYPE_I32)
         return wrong_type(b, t, "I32");
     const int32_t *entries = (const int32_t *)(const void *)t->data;

@@ -41,6 +41,13 @@ bool model_open(const char *path, model **out, error *err)
     return gguf_open_partly(path, &file, err) && model_from_file(file, out, err);
 }
 
+bool model_open_part(const char *path, model **out, error *err)
+{
+    gguf *file;
+    *out = NULL;
+    return gguf_open_part(path, &file, err) && model_from_file(file, out, err);
+}
+
 bool model_from_file(gguf *file, model **out, error *err)
 {
     *out = NULL;

@@ -23,6 +23,9 @@ typedef struct model {
 } model;
 
 bool model_open(const char *path, model **out, error *err);
+/* For a rank of a split. Layers, the embedding and the head may be on other machines; their tensors
+ * then have no data. */
+bool model_open_part(const char *path, model **out, error *err);
 /* Takes over the file, even on failure. */
 bool model_from_file(gguf *file, model **out, error *err);
 /* Before any engine is opened: gives the plan a drafter, from a support file, or with NULL from the

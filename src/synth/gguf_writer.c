@@ -87,9 +87,17 @@ void writer_add_array(gguf_writer *w, const char *key, gguf_type type, int count
     buffer_free(elements);
 }
 
+static bool is_in_part(const synth_options *o, const char *name)
+{
+    if (strncmp(name, "blk.", 4) != 0)
+        return strncmp(name, "token_embd", 10) == 0 ? o->first_layer == 0 : o->end_layer == 0;
+    long layer = strtol(name + 4, NULL, 10);
+    return layer >= o->first_layer && (o->end_layer == 0 || layer < o->end_layer);
+}
+
 void writer_add_tensor(gguf_writer *w, tensor_recipe recipe)
 {
-    if (is_target(w, FAULT_OMIT, recipe.name))
+    if (is_target(w, FAULT_OMIT, recipe.name) || !is_in_part(w->options, recipe.name))
         return;
     if (is_target(w, FAULT_WRONG_SHAPE, recipe.name))
         recipe.n_rows *= 2;

@@ -69,6 +69,8 @@ typedef struct {
     tensor_type type;
     int n_layers, n_experts; /* 0 for the shape's own; GLM's prediction block comes on top */
     bool dspark;             /* write the DSpark support file for this model instead */
+    /* A part of the model. The embedding goes with layer 0, and the head with an end of 0. */
+    int first_layer, end_layer;
     synth_dialect dialect;
     int n_shards; /* above 1, the path is the first's, PREFIX-00001-of-0000N.gguf, which has only
                      keys */
