@@ -398,6 +398,30 @@ static void the_drafter_is_found_for_its_own_models(void **state)
     buffer_free(&found);
 }
 
+static void a_pulled_drafter_drafts(void **state)
+{
+    (void)state;
+    buffer drafter = read_whole_file(
+        scratch_model("drafter.gguf", (synth_options){.shape = SYNTH_SPECK, .dspark = true}));
+    const char *other = scratch_path("model.gguf");
+    offer(1, "q2", buffer_span(&model_bytes));
+    offer(2, "dspark", buffer_span(&drafter));
+    assert_int_equal(RUN("pull", "q2").status, 0);
+    assert_null(strstr(ASK("Hi").log, "DSpark-support"));
+    assert_fails(ASK("--draft", "dspark", "Hi"), "`rorqual pull dspark`");
+    assert_int_equal(RUN("pull", "dspark").status, 0);
+    assert_contains(ASK("Hi").log, stored("dspark", ""));
+    assert_null(strstr(ASK("-m", other, "Hi").log, "DSpark-support"));
+    assert_contains(ASK("-m", other, "--draft", "dspark", "Hi").log, stored("dspark", ""));
+
+    terminal server =
+        terminal_start(ARGUMENTS("serve", "--backend", "cpu", "--threads", "1", "--port", "0"));
+    assert_contains(terminal_await(&server, "listening on"), stored("dspark", ""));
+    terminal_type(&server, "\3");
+    assert_int_equal(terminal_finish(&server), 0);
+    buffer_free(&drafter);
+}
+
 static void the_list_marks_what_fits(void **state)
 {
     (void)state;
@@ -432,6 +456,7 @@ int main(void)
         TEST(the_first_shard_stands_for_all),
         TEST(the_last_model_pulled_is_the_default),
         TEST(the_drafter_is_found_for_its_own_models),
+        TEST(a_pulled_drafter_drafts),
         TEST(the_list_marks_what_fits),
     };
     return cmocka_run_group_tests(tests, set_up_group, NULL);

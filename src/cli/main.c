@@ -18,7 +18,7 @@ static const command commands[] = {
     {"chat", COMMAND_CHAT, FULL_BUILD(chat_command), "-m MODEL [options] [\"PROMPT\"]",
      "answer a prompt, or chat when there is none (the default command)"},
     {"serve", COMMAND_SERVE, FULL_BUILD(serve_command), "-m MODEL [options]",
-     "serve the OpenAI and Anthropic APIs"},
+     "serve a chat page, and the OpenAI and Anthropic APIs"},
     {"pull", COMMAND_PULL, FULL_BUILD(pull_command), "[NAME | OWNER/REPO:FILE] [options]",
      "download a model, or list them and what fits this machine"},
     {"inspect", COMMAND_INSPECT, inspect_command, "-m MODEL [options]",

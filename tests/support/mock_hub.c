@@ -214,8 +214,9 @@ mock_hub *mock_hub_reset(void)
     char text[64];
     snprintf(text, sizeof text, "http://127.0.0.1:%d/", listeners[0].port);
     setenv("HF_ENDPOINT", text, 1);
-    snprintf(text, sizeof text, "cache-%d", n_resets++);
-    setenv("XDG_CACHE_HOME", scratch_path(text), 1);
+    snprintf(text, sizeof text, "old-cache-%d", n_resets++);
+    rename(scratch_path("cache"), scratch_path(text));
+    setenv("XDG_CACHE_HOME", scratch_path("cache"), 1); /* as program_run() does */
     setenv("no_proxy", "*", 1);
     unsetenv("HF_TOKEN");
     return &hub;

@@ -33,8 +33,8 @@ typedef struct {
     atomic_size_t n_sent_bytes;
 } mock_hub;
 
-/* Starts it on first use, and clears its state. Points HF_ENDPOINT at it, and the cache at a new
- * folder. */
+/* Starts it on first use, and clears its state. Points HF_ENDPOINT at it, and empties the
+ * cache folder. */
 mock_hub *mock_hub_reset(void);
 
 #endif

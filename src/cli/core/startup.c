@@ -7,14 +7,15 @@
 
 bool startup_find_files(options *o, error *err)
 {
-    static buffer model_path, drafter_path;
+    static buffer model_path, named_drafter, found_drafter;
     if (!o->model)
         return true;
-    if (!store_find(o->model, &model_path, err))
+    if (!store_find(o->model, &model_path, err) || !store_find(o->draft, &named_drafter, err))
         return false;
     o->model = model_path.data;
-    if (store_find_drafter(o->model, &drafter_path))
-        o->draft_found = drafter_path.data;
+    o->draft = named_drafter.data;
+    if (store_find_drafter(o->model, &found_drafter))
+        o->draft_found = found_drafter.data;
     return true;
 }
 
