@@ -43,6 +43,58 @@ static const example examples[] = {
      "", ""},
 };
 
+#define TYPED(key, text, seen)                                                                     \
+    {                                                                                              \
+        GLM_CALL("typed", GLM_ARGUMENT(key, text)), NULL, "", "typed{\"" key "\": " seen "}"       \
+    }
+#define UNION(key, text, seen)                                                                     \
+    {                                                                                              \
+        GLM_CALL("unions", GLM_ARGUMENT(key, text)), NULL, "", "unions{\"" key "\": " seen "}"     \
+    }
+#define GLM_CAT GLM_CALL("cat", GLM_ARGUMENT("path", "a"))
+
+static const example glm_examples[] = {
+    {"why</think>so<|user|>more", "why", "so", ""},
+    {"a<|assistant|>b", NULL, "a", ""},
+    {"a<sop><|system|>b", NULL, "a", ""},
+    {"r</think>Done." GLM_CAT GLM_CALL("cat2", "") "<|observation|>", "r", "Done.",
+     CAT_SEEN "cat2{}"},
+    {"no closer" GLM_CAT "<|observation|>", "no closer", "", CAT_SEEN},
+    {"like" GLM_CAT "</think>no", "like" GLM_CAT, "no", ""},
+    {"<tool_call>cat\n<arg_key>path</arg_key>\n<arg_value>a</arg_value>\n</tool_call>\n" GLM_CAT,
+     NULL, "", CAT_SEEN CAT_SEEN},
+    /* The schema says string. */
+    TYPED("s", "12", "\"12\""),
+    TYPED("s", " \"a\"\\\n</think></tool_call>中", "\" \\\"a\\\"\\\\\\n</think></tool_call>中\""),
+    TYPED("e", "1", "\"1\""),
+    TYPED("r", "null", "\"null\""),
+    /* It says something else. */
+    TYPED("n", "12", "12"),
+    TYPED("n", "-0.50", "-0.50"),
+    /* It allows both. */
+    TYPED("sn", "null", "null"),
+    TYPED("sn", "nul", "\"nul\""),
+    TYPED("sn", "nullify", "\"nullify\""),
+    TYPED("sn", "12", "\"12\""),
+    TYPED("sn", "", "\"\""),
+    TYPED("sa", "[1e3, \"中\"]", "[1e3, \"中\"]"),
+    TYPED("sa", "[\"a\"], b", "\"[\\\"a\\\"], b\""),
+    TYPED("sa", "[\"<think>\"]x", "\"[\\\"<think>\\\"]x\""),
+    UNION("a", "null", "null"),
+    UNION("a", "nul", "\"nul\""),
+    UNION("a", "1", "\"1\""),
+    UNION("a", "12", "12"),
+    UNION("b", "true", "\"true\""),
+    UNION("c", "true", "true"),
+    UNION("c", "tr", "\"tr\""),
+    /* It says nothing. */
+    TYPED("x", "{\"k\": true}", "{\"k\": true}"),
+    TYPED("x", "1, \"y\": 2", "\"1, \\\"y\\\": 2\""),
+    TYPED("x", "007", "\"007\""),
+    TYPED("x", "\"a\"", "\"\\\"a\\\"\""),
+    TYPED("loop", "a", "\"a\""),
+};
+
 static token_list encode(const char *text, encode_mode mode)
 {
     token_list tokens = {0};
@@ -265,6 +317,15 @@ static void only_exact_cycles_are_stopped(void **state)
     assert_int_equal(tokens_until_loop(options, "", 1, false), 0);
 }
 
+static void glm_replies_are_read_with_the_schemas_types(void **state)
+{
+    (void)state;
+    small_chat_use_glm(true);
+    for (size_t i = 0; i < 2 * COUNT_OF(glm_examples); i++)
+        check_example(&glm_examples[i / 2], i % 2);
+    small_chat_use_glm(false);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -274,6 +335,7 @@ int main(void)
         cmocka_unit_test(stop_strings_end_only_the_answer),
         cmocka_unit_test(broken_characters_are_replaced),
         cmocka_unit_test(only_exact_cycles_are_stopped),
+        cmocka_unit_test(glm_replies_are_read_with_the_schemas_types),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

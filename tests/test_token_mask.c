@@ -140,8 +140,9 @@ static int32_t pick(const uint32_t *mask, uint64_t *seed)
     const chat_template *chat = small_chat();
     for (;;) {
         uint32_t kind = test_random(seed, 8);
+        chat_marker tag = MARKER_CALL + (chat->format == &glm_format ? test_random(seed, 6) : 0);
         int32_t token = kind < 4   ? favoured[test_random(seed, sizeof favoured - 1)]
-                        : kind < 6 ? chat->marker_ids[kind == 4 ? MARKER_END : MARKER_CALL]
+                        : kind < 6 ? chat->marker_ids[kind == 4 ? MARKER_END : tag]
                                    : (int32_t)test_random(seed, tokenizer_size(chat->tokenizer));
         if (mask_allows(mask, token))
             return token;
@@ -220,7 +221,7 @@ static void masks_are_exact_in_calls(void **state)
     uint64_t seed = 2;
     int n_ended = 0;
     grammar_options options = small_chat_tools().grammar;
-    for (size_t round = 0; round < 60; round++) {
+    for (size_t round = 0; round < 90; round++) {
         options.choice = round % 5 ? TOOLS_NAMED : TOOLS_AUTO;
         options.named_tool = options.tools[round % options.n_tools].name;
         buffer text = {0};
@@ -230,6 +231,13 @@ static void masks_are_exact_in_calls(void **state)
     assert_true(n_ended > 30);
 }
 
+static void masks_are_exact_in_glm_calls(void **state)
+{
+    small_chat_use_glm(true);
+    masks_are_exact_in_calls(state);
+    small_chat_use_glm(false);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -237,6 +245,7 @@ int main(void)
         cmocka_unit_test(what_cannot_be_enforced_is_refused_by_name),
         cmocka_unit_test(masks_are_exact_and_lead_to_json),
         cmocka_unit_test(masks_are_exact_in_calls),
+        cmocka_unit_test(masks_are_exact_in_glm_calls),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -30,6 +30,19 @@ static void assert_tokens(const tokenizer *t, span text, encode_mode mode, const
     token_list_free(&tokens);
 }
 
+/* With a vocabulary that makes a token of any piece. */
+static void assert_pieces(vocabulary_file v, const char *pieces)
+{
+    buffer text = {0};
+    for (const char *c = pieces; *c; c++)
+        buffer_add(&text, c, *c != '|');
+    vocabulary_file_merge_all(&v, buffer_span(&text));
+    tokenizer *t = open_tokenizer(&v);
+    assert_tokens(t, buffer_span(&text), ENCODE_PLAIN, pieces);
+    tokenizer_close(t);
+    buffer_free(&text);
+}
+
 static void splits_as_the_reference_does(void **state)
 {
     (void)state;
@@ -48,16 +61,32 @@ static void splits_as_the_reference_does(void **state)
         "ab\xE1\xB2\x89z",                /* a letter from Unicode 16 */
         "1\xF0\x9E\x93\xB0\x32|3",        /* a digit from Unicode 15 */
     };
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        buffer text = {0};
-        for (const char *c = cases[i]; *c; c++)
-            buffer_add(&text, c, *c != '|');
-        vocabulary_file v = vocabulary_file_start();
-        vocabulary_file_merge_all(&v, buffer_span(&text));
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_pieces(vocabulary_file_start(), cases[i]);
+}
+
+static void splits_as_glm_does(void **state)
+{
+    (void)state;
+    static const char *const cases[] = {
+        "don|'t| I|'LL| '|x", "123|456|78| |½", "a中文|，世界|。\n",    "a|.b| (|c|))\r\n",
+        "x| \n \n| | y|\t\t", "e|\xCC\x81t",    "a| \x01\x02|\xC2\x85",
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_pieces(vocabulary_file_start_glm(), cases[i]);
+}
+
+static void only_glm_keeps_a_piece_that_is_a_token_whole(void **state)
+{
+    (void)state;
+    for (int is_glm = 0; is_glm < 2; is_glm++) {
+        vocabulary_file v = is_glm ? vocabulary_file_start_glm() : vocabulary_file_start();
+        vocabulary_file_merge(&v, span_of("a"), span_of("b"));
+        vocabulary_file_merge(&v, span_of("b"), span_of("c"));
+        vocabulary_file_merge(&v, span_of("a"), span_of("bc"));
         tokenizer *t = open_tokenizer(&v);
-        assert_tokens(t, buffer_span(&text), ENCODE_PLAIN, cases[i]);
+        assert_tokens(t, span_of("abc abc"), ENCODE_PLAIN, is_glm ? "abc| |ab|c" : "ab|c| |ab|c");
         tokenizer_close(t);
-        buffer_free(&text);
     }
 }
 
@@ -212,6 +241,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(splits_as_the_reference_does),
+        cmocka_unit_test(splits_as_glm_does),
+        cmocka_unit_test(only_glm_keeps_a_piece_that_is_a_token_whole),
         cmocka_unit_test(merges_by_rank_then_leftmost),
         cmocka_unit_test(added_tokens_are_leftmost_longest_and_optional),
         cmocka_unit_test(takes_one_huge_piece),

@@ -171,6 +171,8 @@ static bool keep_reply(turn *t, const request_result *result, error *err)
         .n_generated_tokens = result->n_generated_tokens,
         .prefill_seconds = result->prefill_seconds,
         .decode_seconds = result->decode_seconds,
+        .n_drafted_tokens = result->n_drafted_tokens,
+        .n_accepted_tokens = result->n_accepted_tokens,
     };
     return conversation_add(&chat->conversation, &m, err);
 }

@@ -13,14 +13,16 @@ typedef enum {
     PLACE_NAME,
     PLACE_BODY, /* an argument begins, or the call ends */
     PLACE_KEY,
-    PLACE_STRING, /* an argument's value, raw */
+    PLACE_VALUE, /* an argument's value, while it may yet be either of the next two */
+    PLACE_STRING, /* raw */
     PLACE_JSON,
     PLACE_AFTER_CALL, /* the reply may end here */
     PLACE_DONE,       /* and here */
 } call_place;
 
 /* In `text`, the bytes 1 to 8 stand for the syntax's markers. No tag starts another that leaves the
- * same place. Those that leave PLACE_START or PLACE_STRING have a marker, and agree up to it. */
+ * same place. Those that leave PLACE_START or PLACE_STRING have a marker, and agree up to it.
+ * None leaves PLACE_VALUE; if one leads there, the value ends with a single marker. */
 typedef struct {
     call_place from;
     const char *text;
@@ -35,6 +37,7 @@ typedef struct call_syntax {
     chat_marker markers[CALL_MAX_MARKERS];
     int n_markers;
     int n_leading_newlines; /* that part the calls from the answer, and belong to neither */
+    bool types_by_schema; /* calls do not say which values are strings, so tags lead to PLACE_VALUE */
 } call_syntax;
 
 extern const call_syntax dsml_syntax;

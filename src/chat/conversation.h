@@ -22,11 +22,10 @@ typedef struct {
     bool thinking; /* they start with reasoning */
 } sampled_tokens;
 
-/* System messages at the start are joined into the system text. A later one stays in its place,
- * as a reminder in the user's turn. */
 typedef struct {
     chat_role role;
     span content;
+    bool is_further_part; /* the client sent it in one message with the one before */
     span call_id;   /* tool: the call that this answers */
     span reasoning; /* assistant, as are the rest */
     const chat_call *calls;
@@ -43,6 +42,7 @@ typedef struct {
     bool json_only;      /* with no schema: ask for any JSON object */
     bool thinking;
     chat_effort effort;
+    bool keep_reasoning; /* of all earlier replies, where the format would drop it */
     bool continue_last; /* the last message is the start of the assistant's reply */
 
     size_t capacity;

@@ -5,6 +5,9 @@
  *   assistant = ASSISTANT [ THINK reasoning ] THINK_END content [calls] END
  *   opener    = ASSISTANT ( THINK | THINK_END )
  *
+ * System messages at the start are joined into the system text. A later one stays in its place,
+ * as a reminder in the user's turn.
+ *
  * That encoder leaves the opener out unless a user's turn comes just before, and the model then
  * says nothing. Here every assistant turn has one. */
 #include "chat/call_syntax.h"
@@ -132,19 +135,10 @@ static tool_result *sort_results(const chat_message *parts, size_t n_parts,
     return results;
 }
 
-static void write_between(prompt_writer *w, const char *before, span text, const char *after)
-{
-    prompt_write_markup(w, before);
-    prompt_write_text(w, text);
-    prompt_write_markup(w, after);
-}
-
 static void write_user(prompt_writer *w, const chat_message *parts, size_t n_parts,
                        const chat_message *caller)
 {
-    prompt_write_marker(w, MARKER_USER);
-    if (w->prompt->n_shared_tokens == 0)
-        w->prompt->n_shared_tokens = (int)w->prompt->tokens.count;
+    prompt_start_user_turn(w);
     tool_result *results = sort_results(parts, n_parts, caller);
     if (!results) {
         w->failed = !error_no_memory(w->err);
@@ -153,10 +147,10 @@ static void write_user(prompt_writer *w, const chat_message *parts, size_t n_par
     for (size_t i = 0, n_written = 0; i < n_parts; i++) {
         prompt_write_markup(w, i ? "\n\n" : "");
         if (parts[i].role == ROLE_TOOL)
-            write_between(w, "<tool_result>", results[n_written++].message->content,
+            prompt_write_between(w, "<tool_result>", results[n_written++].message->content,
                           "</tool_result>");
         else if (parts[i].role == ROLE_SYSTEM)
-            write_between(w, "<system-reminder>\n", parts[i].content, "\n</system-reminder>");
+            prompt_write_between(w, "<system-reminder>\n", parts[i].content, "\n</system-reminder>");
         else
             prompt_write_text(w, parts[i].content);
     }
@@ -166,7 +160,7 @@ static void write_user(prompt_writer *w, const chat_message *parts, size_t n_par
 /* `text` is NULL for a value that is not a string. */
 static void write_parameter(prompt_writer *w, const char *key, const span *text, json_object *value)
 {
-    write_between(w, "<｜DSML｜parameter name=\"", span_of(key),
+    prompt_write_between(w, "<｜DSML｜parameter name=\"", span_of(key),
                   text ? "\" string=\"true\">" : "\" string=\"false\">");
     if (text)
         prompt_write_text(w, *text);
@@ -177,7 +171,7 @@ static void write_parameter(prompt_writer *w, const char *key, const span *text,
 
 static void write_call(prompt_writer *w, const chat_call *call)
 {
-    write_between(w, "<｜DSML｜invoke name=\"", call->name, "\">\n");
+    prompt_write_between(w, "<｜DSML｜invoke name=\"", call->name, "\">\n");
     json_object *arguments;
     error not_json;
     if (!json_parse(call->arguments, &arguments, &not_json) ||
@@ -198,30 +192,14 @@ static void write_call(prompt_writer *w, const chat_call *call)
     prompt_write_markup(w, "</｜DSML｜invoke>\n");
 }
 
-/* Returns false if the reasoning must go but the tokens do not show where it ends. */
-static bool write_sampled(prompt_writer *w, sampled_tokens sampled, bool keep_reasoning)
-{
-    size_t start = 0;
-    if (!sampled.thinking) {
-        prompt_write_marker(w, MARKER_THINK_END);
-    } else if (!keep_reasoning) {
-        while (start < sampled.count && sampled.ids[start] != w->chat->marker_ids[MARKER_THINK_END])
-            start++;
-        if (start == sampled.count)
-            return false;
-    }
-    prompt_write_tokens(w, sampled.ids + start, sampled.count - start);
-    return true;
-}
-
 static void write_assistant(prompt_writer *w, const chat_message *m, bool keep_reasoning)
 {
     prompt_write_markup(w, keep_reasoning ? "<｜Assistant｜><think>" : "<｜Assistant｜>");
-    if (m->sampled.count > 0 && write_sampled(w, m->sampled, keep_reasoning))
+    if (prompt_write_sampled(w, m->sampled, keep_reasoning))
         return;
     if (keep_reasoning)
         prompt_write_text(w, m->reasoning);
-    write_between(w, "</think>", m->content, m->n_calls ? "\n\n<｜DSML｜tool_calls>\n" : "");
+    prompt_write_between(w, "</think>", m->content, m->n_calls ? "\n\n<｜DSML｜tool_calls>\n" : "");
     for (size_t i = 0; i < m->n_calls; i++)
         write_call(w, &m->calls[i]);
     prompt_write_markup(w, m->n_calls ? "</｜DSML｜tool_calls>" : "");
@@ -243,7 +221,7 @@ static void write_prompt(prompt_writer *w, const conversation *c)
             write_user(w, m, n_taken, caller);
             continue;
         }
-        write_assistant(w, m, c->thinking && (n_tools > 0 || i >= after_last_user));
+        write_assistant(w, m, c->thinking && (n_tools > 0 || c->keep_reasoning || i >= after_last_user));
         if (c->continue_last && i + 1 == c->n_messages)
             return;
         prompt_write_marker(w, MARKER_END);
@@ -262,6 +240,10 @@ const chat_format deepseek4_0731_format = {
     .effort_prefix = {"", absolute_effort, beyond_effort},
     .write = write_prompt,
     .calls = &dsml_syntax,
+    .part_separator = "\n\n",
+    .usual_effort = EFFORT_HIGH,
+    .top_p = 1,
+    .top_p_for_agents = 0.95F,
 };
 
 /* Its published files are those with the model's name and no date. */
@@ -273,4 +255,8 @@ const chat_format deepseek4_preview_format = {
     .effort_prefix = {"", "", absolute_effort},
     .write = write_prompt,
     .calls = &dsml_syntax,
+    .part_separator = "\n\n",
+    .usual_effort = EFFORT_HIGH,
+    .top_p = 1,
+    .top_p_for_agents = 0.95F,
 };

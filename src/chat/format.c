@@ -7,7 +7,7 @@
 #include <strings.h>
 
 /* Within an architecture, the newest comes first. */
-static const chat_format *const formats[] = {&deepseek4_0731_format, &deepseek4_preview_format};
+static const chat_format *const formats[] = {&deepseek4_0731_format, &deepseek4_preview_format, &glm_format};
 
 static bool has_hint(const chat_format *format, span name)
 {
@@ -52,7 +52,7 @@ static bool bind_markers(chat_template *t, const chat_format *format, error *err
     int32_t ids[MARKER_COUNT];
     for (chat_marker m = 0; m < MARKER_COUNT; m++) {
         ids[m] = tokenizer_find_added(t->tokenizer, span_of(format->markers[m]));
-        if (ids[m] < 0)
+        if (ids[m] < 0 && format->markers[m])
             return error_set(err, ERR_BAD_MODEL,
                              "the model's vocabulary lacks the token %s, so it cannot chat; use a "
                              "model file with the complete vocabulary",
@@ -93,7 +93,7 @@ bool chat_template_open(const gguf *file, const char *path, const char *revision
     if (!out->format)
         return error_set(err, ERR_UNSUPPORTED,
                          "%s has the architecture '%s', which has no chat format here; use a "
-                         "DeepSeek V4 model file",
+                         "DeepSeek V4 or GLM 5.2 file",
                          path, gguf_string_show(architecture, shown, sizeof shown));
     bool detect = !revision || strcmp(revision, "auto") == 0;
     if (tokenizer_open(file, &out->tokenizer, err) &&

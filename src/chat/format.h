@@ -8,12 +8,22 @@
 /* The single tokens of a format. Only the format writes them; message text never becomes one. */
 typedef enum {
     MARKER_BEGIN,
+    MARKER_AFTER_BEGIN, /* if a prompt starts with two tokens */
     MARKER_END, /* of a reply */
+    MARKER_SYSTEM,
     MARKER_USER,
     MARKER_ASSISTANT,
+    MARKER_RESULTS, /* starts a turn of tool results */
     MARKER_THINK,
     MARKER_THINK_END,
-    MARKER_CALL, /* part of every tag of a tool call */
+    MARKER_CALL, /* starts a tool call, or is part of all its tags */
+    MARKER_CALL_END,
+    MARKER_KEY,
+    MARKER_KEY_END,
+    MARKER_VALUE,
+    MARKER_VALUE_END,
+    MARKER_RESULT,
+    MARKER_RESULT_END,
     MARKER_COUNT,
 } chat_marker;
 
@@ -23,20 +33,26 @@ typedef struct chat_format {
     const char *revision;       /* as --revision takes it: "0731", "preview" */
     const char *architecture;   /* GGUF's general.architecture */
     const char *name_hints[3];  /* a file or model name that holds one is of this revision */
-    const char *const *markers; /* spellings, by chat_marker */
+    const char *const *markers; /* spellings, by chat_marker; NULL for those that it lacks */
+    uint32_t other_ends; /* a bit for each marker that does as MARKER_END does */
     const char *effort_prefix[EFFORT_COUNT];
     void (*write)(prompt_writer *w, const conversation *c);
     const struct call_syntax *calls; /* how replies spell tool calls */
+    const char *part_separator; /* between the text parts of one message */
+    bool shows_tools_as_given; /* else only by name, description and parameters, in that order */
+    /* What the model's maker serves by default. */
+    chat_effort usual_effort;
+    float top_p, top_p_for_agents; /* the second when it thinks and has tools */
 } chat_format;
 
-extern const chat_format deepseek4_0731_format, deepseek4_preview_format;
+extern const chat_format deepseek4_0731_format, deepseek4_preview_format, glm_format;
 
 /* A format bound to a vocabulary. It never changes once open, so threads may share it. */
 typedef struct {
     const chat_format *format;
     const char *chosen_by; /* for the log: why this revision */
     tokenizer *tokenizer;
-    int32_t marker_ids[MARKER_COUNT];
+    int32_t marker_ids[MARKER_COUNT]; /* -1 for those that the format lacks */
 } chat_template;
 
 /* A `revision` of NULL or "auto" goes by the file's path and metadata. Keeps nothing of `file`. */

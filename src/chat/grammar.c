@@ -28,8 +28,8 @@ static bool add_tool(grammar *g, const grammar_tool *tool, int index, error *err
     memcpy(name, tool->name.data, tool->name.size);
     literal *entry = &g->names.items[g->names.count++];
     *entry = (literal){.text = {name, tool->name.size}, .index = index};
-    if (!(tool->strict ? schema_compile : schema_compile_names)(&g->store, tool->parameters,
-                                                                &entry->value, err))
+    if (!(tool->strict ? schema_compile(&g->store, tool->parameters, &entry->value, err)
+                       : schema_compile_outline(&g->store, tool->parameters, g->syntax->types_by_schema, &entry->value, err)))
         return error_set(err, err->code, "strict tool %s: %s", name, err->message);
     for (int i = 0; i < entry->value->n_options; i++)
         if (entry->value->options[i]->types & TYPE_OBJECT)
@@ -81,6 +81,7 @@ void grammar_close(grammar *g)
 {
     schema_store_free(&g->store);
     json_matcher_free(&g->matcher);
+    buffer_free(&g->undecided);
 }
 
 bool grammar_start(grammar *g, call_place place, grammar_state *out)
@@ -141,6 +142,46 @@ static bool leave_place(grammar *g, grammar_state *s, buffer *out)
     return s->place != PLACE_DOCUMENT || !s->is_checked;
 }
 
+static bool enter_string(grammar *g, grammar_state *s, buffer *out)
+{
+    s->place = PLACE_STRING;
+    if (!add_json(g, s, span_of("\""), out))
+        return false;
+    s->is_checked = !json_match_any_text(&g->matcher, s->json);
+    return true;
+}
+
+static bool takes_byte_of(grammar *g, json_state state, const char *bytes)
+{
+    bool takes = false;
+    json_mark mark = json_match_mark(&g->matcher);
+    for (; *bytes && !takes; bytes++) {
+        json_state trial = state;
+        takes = json_match_byte(&g->matcher, &trial, *bytes);
+    }
+    json_match_undo(&g->matcher, mark);
+    return takes;
+}
+
+/* The schema decides between a string and JSON. If it allows both, both are followed. */
+static bool enter_value(grammar *g, grammar_state *s, buffer *out)
+{
+    json_state as_json = s->json;
+    if (!takes_byte_of(g, as_json, "\"")) {
+        s->place = PLACE_JSON;
+        return true;
+    }
+    if (!takes_byte_of(g, as_json, "ntf[{-0123456789"))
+        return enter_string(g, s, out);
+    if (!enter_string(g, s, NULL))
+        return false;
+    if (out)
+        buffer_clear(&g->undecided);
+    s->place = PLACE_VALUE;
+    s->n_json_readings = as_json.count;
+    return json_match_join(&g->matcher, s->json, as_json, &s->json);
+}
+
 /* Does what a whole tag means. */
 static bool follow_tag(grammar *g, grammar_state *s, const call_tag *tag, buffer *out)
 {
@@ -156,11 +197,10 @@ static bool follow_tag(grammar *g, grammar_state *s, const call_tag *tag, buffer
     }
     if (s->place == PLACE_KEY)
         return add_json(g, s, span_of(s->n_arguments++ ? ", \"" : "\""), out);
-    if (s->place == PLACE_STRING) {
-        if (!add_json(g, s, span_of("\""), out))
-            return false;
-        s->is_checked = !json_match_any_text(&g->matcher, s->json);
-    }
+    if (s->place == PLACE_VALUE)
+        return enter_value(g, s, out);
+    if (s->place == PLACE_STRING)
+        return enter_string(g, s, out);
     if (s->place == PLACE_AFTER_CALL) {
         s->n_calls++;
         return add_json(g, s, span_of("}"), out);
@@ -267,7 +307,7 @@ static bool is_space(int symbol)
     return symbol == ' ' || symbol == '\n' || symbol == '\t' || symbol == '\r';
 }
 
-bool grammar_step(grammar *g, grammar_state *s, int symbol, buffer *arguments)
+static bool step_in_place(grammar *g, grammar_state *s, int symbol, buffer *arguments)
 {
     if (s->tags)
         return advance_tag(g, s, tags_with(g, s->tags, s->offset, symbol), arguments);
@@ -303,9 +343,60 @@ bool grammar_step(grammar *g, grammar_state *s, int symbol, buffer *arguments)
     }
 }
 
+/* One of the two ways to read an undecided value. */
+static grammar_state reading_as(const grammar_state *s, call_place place)
+{
+    grammar_state one = *s;
+    uint32_t n_string_readings = s->json.count - s->n_json_readings;
+    one.place = place;
+    one.n_json_readings = one.has_value_bytes = 0;
+    one.is_checked |= place == PLACE_JSON;
+    one.json = place == PLACE_JSON ? (json_state){s->json.first + n_string_readings, s->n_json_readings}
+                                   : (json_state){s->json.first, n_string_readings};
+    return one;
+}
+
+static void write_undecided(grammar *g, call_place place, buffer *out)
+{
+    grammar_state unchecked = {.place = PLACE_STRING};
+    span text = buffer_span(&g->undecided);
+    out->failed |= g->undecided.failed;
+    if (place == PLACE_JSON) {
+        buffer_add(out, text.data, text.size);
+        return;
+    }
+    buffer_add_string(out, "\"");
+    add_text(g, &unchecked, text, out);
+}
+
+/* A value that is whole JSON when it ends is JSON. Strings are never quoted, so a quote is text. */
+static bool step_undecided(grammar *g, grammar_state *s, int symbol, buffer *out)
+{
+    grammar_state text = reading_as(s, PLACE_STRING), json = reading_as(s, PLACE_JSON);
+    bool may_be_json = (s->has_value_bytes || (symbol != '"' && !is_space(symbol))) &&
+                       step_in_place(g, &json, symbol, NULL);
+    if (may_be_json && symbol < SYMBOL_MARKER && step_in_place(g, &text, symbol, NULL)) {
+        if (out)
+            buffer_add(&g->undecided, &(char){(char)symbol}, 1);
+        s->has_value_bytes = true;
+        s->n_json_readings = json.json.count;
+        return json_match_join(&g->matcher, text.json, json.json, &s->json);
+    }
+    *s = reading_as(s, may_be_json ? PLACE_JSON : PLACE_STRING);
+    if (out)
+        write_undecided(g, s->place, out);
+    return step_in_place(g, s, symbol, out);
+}
+
+bool grammar_step(grammar *g, grammar_state *s, int symbol, buffer *arguments)
+{
+    return (s->place == PLACE_VALUE ? step_undecided : step_in_place)(g, s, symbol, arguments);
+}
+
 bool grammar_takes_any_text(const grammar_state *s)
 {
-    return !s->tags && (s->place == PLACE_PROSE || (s->place == PLACE_STRING && !s->is_checked));
+    bool in_string = s->place == PLACE_STRING || s->place == PLACE_VALUE;
+    return !s->tags && (s->place == PLACE_PROSE || (in_string && !s->is_checked));
 }
 
 uint32_t grammar_room(grammar *g, const grammar_state *s)
@@ -317,5 +408,5 @@ uint32_t grammar_room(grammar *g, const grammar_state *s)
     bool fits = s->place != PLACE_STRING || release_lead(g, &trial, NULL);
     uint32_t room = fits ? json_match_room(&g->matcher, trial.json) : 0;
     json_match_undo(&g->matcher, mark);
-    return room;
+    return s->place != PLACE_VALUE || room == UINT32_MAX ? room : 0; /* JSON may be longer */
 }

@@ -45,6 +45,7 @@ typedef struct {
     int max_calls;
     schema_store store;
     json_matcher matcher;
+    buffer undecided; /* the text of the PLACE_VALUE whose arguments are being written */
 } grammar;
 
 /* A value with no padding. To try symbols on a copy, use json_match_mark() on the matcher. */
@@ -56,6 +57,8 @@ typedef struct {
     literal_range names;
     uint32_t n_calls, n_arguments;
     uint32_t is_checked; /* this string has a schema to fit; this document has begun */
+    uint32_t n_json_readings; /* in PLACE_VALUE: how many of the last read it as JSON */
+    uint32_t has_value_bytes;
     json_state json;
 } grammar_state;
 

@@ -441,6 +441,17 @@ bool json_match_any_text(const json_matcher *m, json_state state)
     return true;
 }
 
+bool json_match_join(json_matcher *m, json_state a, json_state b, json_state *out)
+{
+    *out = (json_state){m->innermost.count, a.count + b.count};
+    for (uint32_t i = 0; i < out->count; i++) {
+        frame f = m->innermost.items[i < a.count ? a.first + i : b.first + i - a.count];
+        if (!append(&m->innermost, &f))
+            return false;
+    }
+    return true;
+}
+
 void json_match_keep(json_matcher *m, json_state *state)
 {
     if (state->count > 0)

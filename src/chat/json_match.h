@@ -44,6 +44,9 @@ uint32_t json_match_room(const json_matcher *m, json_state state);
 /* Whether it is in a string that is right whatever it holds. */
 bool json_match_any_text(const json_matcher *m, json_state state);
 
+/* One state with the readings of both, in that order. Returns false if memory has run out. */
+bool json_match_join(json_matcher *m, json_state a, json_state b, json_state *out);
+
 /* Frees the room of all earlier states, which become void. */
 void json_match_keep(json_matcher *m, json_state *state);
 

@@ -40,7 +40,7 @@ void prompt_write_markup(prompt_writer *w, const char *markup)
         span text = span_of(markup);
         chat_marker next = MARKER_COUNT;
         for (chat_marker m = 0; m < MARKER_COUNT; m++) {
-            const char *found = strstr(markup, spellings[m]);
+            const char *found = spellings[m] ? strstr(markup, spellings[m]) : NULL;
             if (found && found < markup + text.size) {
                 text.size = (size_t)(found - markup);
                 next = m;
@@ -52,4 +52,35 @@ void prompt_write_markup(prompt_writer *w, const char *markup)
         prompt_write_marker(w, next);
         markup += text.size + strlen(spellings[next]);
     }
+}
+
+void prompt_write_between(prompt_writer *w, const char *before, span text, const char *after)
+{
+    prompt_write_markup(w, before);
+    prompt_write_text(w, text);
+    prompt_write_markup(w, after);
+}
+
+void prompt_start_user_turn(prompt_writer *w)
+{
+    prompt_write_marker(w, MARKER_USER);
+    if (w->prompt->n_shared_tokens == 0)
+        w->prompt->n_shared_tokens = (int)w->prompt->tokens.count;
+}
+
+bool prompt_write_sampled(prompt_writer *w, sampled_tokens sampled, bool keep_reasoning)
+{
+    size_t start = 0;
+    if (sampled.count == 0)
+        return false;
+    if (!sampled.thinking) {
+        prompt_write_marker(w, MARKER_THINK_END);
+    } else if (!keep_reasoning) {
+        while (start < sampled.count && sampled.ids[start] != w->chat->marker_ids[MARKER_THINK_END])
+            start++;
+        if (start == sampled.count)
+            return false;
+    }
+    prompt_write_tokens(w, sampled.ids + start, sampled.count - start);
+    return true;
 }

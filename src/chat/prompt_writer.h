@@ -23,6 +23,15 @@ void prompt_write_marker(prompt_writer *w, chat_marker marker);
 
 void prompt_write_tokens(prompt_writer *w, const int32_t *ids, size_t count);
 
+/* Outside text between two pieces of markup. */
+void prompt_write_between(prompt_writer *w, const char *before, span text, const char *after);
+
+void prompt_start_user_turn(prompt_writer *w);
+
+/* A reply's own tokens, from inside its reasoning block on. Returns false, and writes nothing, if
+ * there are none, or if the reasoning must go but they do not show where it ends. */
+bool prompt_write_sampled(prompt_writer *w, sampled_tokens sampled, bool keep_reasoning);
+
 /* Tokenizes the text so far. */
 void prompt_flush(prompt_writer *w);
 

@@ -119,11 +119,11 @@ static bool has_whole_calls(const reply_parser *p)
 const uint32_t *reply_allowed_tokens(reply_parser *p)
 {
     if (!p->in_reasoning)
-        return p->masks_answer ? mask_for_state(&p->mask, p->index, &p->grammar, &p->state) : NULL;
+        return p->masks_answer ? mask_for_state(&p->mask, p->index, &p->grammar, &p->state) : mask_without_padding(p->index);
     if (p->reasoning_cut != CUT_NOT)
         return mask_only(&p->mask, p->index, MARKER_THINK_END);
     bool owes_answer = p->grammar.first_place != PLACE_PROSE && !has_whole_calls(p);
-    return owes_answer ? mask_all_but_end(&p->mask, p->index) : NULL;
+    return owes_answer ? mask_all_but_end(&p->mask, p->index) : mask_without_padding(p->index);
 }
 
 /* Ends the reply at the first stop string, or else finds how much cannot be part of one. */
@@ -275,7 +275,7 @@ bool reply_add(reply_parser *p, int32_t token)
         return false;
     span text = tokenizer_bytes(p->chat->tokenizer, token);
     int symbol = token_symbol(p->chat, token);
-    if (p->raw && !p->masks_answer && token != p->chat->marker_ids[MARKER_END])
+    if (p->raw && !p->masks_answer && !token_is_end(p->chat, token))
         symbol = -1;
 
     if (symbol == SYMBOL_END && p->in_reasoning) {

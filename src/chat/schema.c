@@ -121,28 +121,33 @@ static bool add_literal(compiler *c, literal_list *list, json_object *value, siz
     return ok;
 }
 
+const char *const schema_type_names[SCHEMA_N_TYPES] = {"null", "boolean", "integer", "number", "string", "array", "object"};
+
+unsigned schema_type_named(span name)
+{
+    for (int bit = 0; bit < SCHEMA_N_TYPES; bit++)
+        if (span_equal(name, span_of(schema_type_names[bit])))
+            return 1U << bit;
+    return 0;
+}
+
 static bool read_types(compiler *c, json_object *type, unsigned *out)
 {
-    static const char *const names[] = {"null",   "boolean", "integer", "number",
-                                        "string", "array",   "object"};
     bool is_list = json_object_is_type(type, json_type_array);
     size_t count = is_list ? json_object_array_length(type) : type != NULL;
     *out = type ? 0 : TYPE_ANY;
     for (size_t i = 0; i < count; i++) {
         span name = json_text(is_list ? json_object_array_get_idx(type, i) : type);
-        size_t bit = 0;
-        while (bit < COUNT_OF(names) && !span_equal(name, span_of(names[bit])))
-            bit++;
-        if (bit == COUNT_OF(names))
+        if (!schema_type_named(name))
             return error_set(c->err, ERR_INPUT, "the schema's \"type\" is not a JSON type");
-        *out |= 1U << bit;
+        *out |= schema_type_named(name);
     }
     if (*out & TYPE_FRACTION)
         *out |= TYPE_INTEGER;
     return true;
 }
 
-static unsigned type_of(json_object *value)
+unsigned schema_type_of(json_object *value)
 {
     static const unsigned types[] = {
         [json_type_null] = TYPE_NULL,     [json_type_boolean] = TYPE_BOOLEAN,
@@ -170,9 +175,9 @@ static bool read_literals(compiler *c, draft *d)
         d->value_types = 0;
         for (size_t i = 0; i < count; i++) {
             json_object *value = is_constant ? constant : json_object_array_get_idx(values, i);
-            if (type_of(value) & n->types && !add_literal(c, &n->literals, value, 0))
+            if (schema_type_of(value) & n->types && !add_literal(c, &n->literals, value, 0))
                 return false;
-            d->value_types |= type_of(value) & n->types;
+            d->value_types |= schema_type_of(value) & n->types;
         }
         n->types = 0;
     }
@@ -440,30 +445,4 @@ bool schema_compile(schema_store *store, json_object *source, const schema_node 
         ok = list_options(&c, i);
     json_object_put(any_object);
     return ok && ((*out)->n_options > 0 || error_set(err, ERR_INPUT, "nothing fits the schema"));
-}
-
-bool schema_compile_names(schema_store *store, json_object *source, const schema_node **out,
-                          error *err)
-{
-    json_object *properties = json_member(source, "properties");
-    json_object *others = json_member(source, "additionalProperties");
-    if (!json_object_is_type(others, json_type_boolean) || json_object_get_boolean(others) ||
-        !json_object_is_type(properties, json_type_object) ||
-        json_object_object_length(properties) > SCHEMA_MAX_PROPERTIES ||
-        json_member(source, "patternProperties"))
-        return schema_compile(store, NULL, out, err);
-
-    json_object *outline;
-    if (!json_parse(span_of("{\"additionalProperties\": false, \"properties\": {}}"), &outline,
-                    err))
-        return false;
-    bool ok = true;
-    json_object_object_foreach(properties, name, value)
-    {
-        (void)value;
-        ok &= json_object_object_add(json_member(outline, "properties"), name, NULL) == 0;
-    }
-    ok = ok ? schema_compile(store, outline, out, err) : error_no_memory(err);
-    json_object_put(outline);
-    return ok;
 }

@@ -90,9 +90,17 @@ typedef struct {
  * `source` is kept. */
 bool schema_compile(schema_store *store, json_object *source, const schema_node **out, error *err);
 
-/* Any object, but only with the source's property names if it allows no others. */
-bool schema_compile_names(schema_store *store, json_object *source, const schema_node **out,
-                          error *err);
+/* For a schema that is not to be enforced, so nothing in it is refused. The result is any object,
+ * but only with the source's property names if it allows no others. `with_types` also keeps, for
+ * each property, whether it may be a string, and if so what else it may be. */
+bool schema_compile_outline(schema_store *store, json_object *source, bool with_types,
+                            const schema_node **out, error *err);
+
+/* The names of the TYPE_ bits, lowest first. */
+enum { SCHEMA_N_TYPES = 7 };
+extern const char *const schema_type_names[SCHEMA_N_TYPES];
+unsigned schema_type_named(span name); /* 0 for an unknown one */
+unsigned schema_type_of(json_object *value);
 
 /* Zeroed memory that lasts as long as the nodes, or NULL. */
 void *schema_store_allocate(schema_store *store, size_t count, size_t item_bytes);

@@ -34,30 +34,33 @@
 
 /* PCRE2's own \s also takes U+180E. */
 #define SPACES "\\x09-\\x0D\\x{85}\\p{Z}"
+#define SPACE_RUNS "|[" SPACES "]*[\\r\\n]+|[" SPACES "]+(?![^" SPACES "])|[" SPACES "]+"
 
 static const char *const deepseek_passes[MAX_SPLIT_PASSES + 1] = {
     "[" NUMBERS "]{1,3}",
     "[\\x{4E00}-\\x{9FA5}\\x{3040}-\\x{30FF}]+",
     ("[!-/:-@\\[-`{-~][A-Za-z]+"
      "|[^\\r\\n" LETTERS SIGNS "]?[" LETTERS MARKS "]+"
-     "| ?[" SIGNS "]+[\\r\\n]*"
-     "|[" SPACES "]*[\\r\\n]+"
-     "|[" SPACES "]+(?![^" SPACES "])"
-     "|[" SPACES "]+"),
+     "| ?[" SIGNS "]+[\\r\\n]*" SPACE_RUNS),
 };
 
-static const struct {
-    const char *name;
-    const char *const *passes;
-} rules[] = {
-    {"joyai-llm", deepseek_passes},
-    {"deepseek-v3", deepseek_passes},
+static const char *const glm_passes[MAX_SPLIT_PASSES + 1] = {
+    ("(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+     "|[^\\r\\n" LETTERS NUMBERS "]?[" LETTERS "]+"
+     "|[" NUMBERS "]{1,3}"
+     "| ?[^" SPACES LETTERS NUMBERS "]+[\\r\\n]*" SPACE_RUNS),
 };
 
-const char *const *split_rules_find(gguf_string name)
+static const split_rules rules[] = {
+    {"joyai-llm", deepseek_passes, false},
+    {"deepseek-v3", deepseek_passes, false},
+    {"glm4", glm_passes, true},
+};
+
+const split_rules *split_rules_find(gguf_string name)
 {
     for (size_t i = 0; i < COUNT_OF(rules); i++)
         if (gguf_string_is(name, rules[i].name))
-            return rules[i].passes;
+            return &rules[i];
     return NULL;
 }

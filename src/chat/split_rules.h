@@ -7,8 +7,15 @@
 
 enum { MAX_SPLIT_PASSES = 3 };
 
-/* PCRE2 patterns, then NULL. Each pass works inside the pieces of the one before, and every match
- * and every stretch between matches is a piece. NULL for an unknown tokenizer.ggml.pre. */
-const char *const *split_rules_find(gguf_string name);
+typedef struct {
+    const char *name; /* tokenizer.ggml.pre */
+    /* PCRE2 patterns, then NULL. Each pass works inside the pieces of the one before, and every
+     * match and every stretch between matches is a piece. */
+    const char *const *passes;
+    bool keeps_whole_pieces; /* a piece that is a token becomes it, whatever the merges would give */
+} split_rules;
+
+/* NULL for an unknown name. */
+const split_rules *split_rules_find(gguf_string name);
 
 #endif

@@ -28,6 +28,8 @@ struct token_index {
     const chat_template *chat;
     size_t n_words;
     uint32_t *text, *plain; /* masks: all but the markers; those that are ordinary in a string */
+    uint32_t *unpadded;
+    bool has_padding;
     uint8_t *n_characters;  /* of each plain token, else NOT_PLAIN */
     uint32_t longest_plain;
     trie all, not_plain;
@@ -38,12 +40,35 @@ static void allow(uint32_t *words, int32_t token)
     words[token / 32] |= 1U << token % 32;
 }
 
-int token_symbol(const chat_template *chat, int32_t token)
+static int marker_of(const chat_template *chat, int32_t token)
 {
     for (int marker = 0; marker < MARKER_COUNT; marker++)
         if (chat->marker_ids[marker] == token)
-            return marker == MARKER_USER ? SYMBOL_END : SYMBOL_MARKER + marker;
+            return marker;
     return -1;
+}
+
+static bool is_end(const chat_template *chat, int marker)
+{
+    return marker == MARKER_END || (marker >= 0 && chat->format->other_ends >> marker & 1);
+}
+
+int token_symbol(const chat_template *chat, int32_t token)
+{
+    int marker = marker_of(chat, token);
+    if (marker == MARKER_USER || is_end(chat, marker))
+        return SYMBOL_END;
+    return marker < 0 ? -1 : SYMBOL_MARKER + marker;
+}
+
+bool token_is_end(const chat_template *chat, int32_t token)
+{
+    return is_end(chat, marker_of(chat, token));
+}
+
+const uint32_t *mask_without_padding(const token_index *index)
+{
+    return index->has_padding ? index->unpadded : NULL;
 }
 
 static int count_plain_characters(const call_syntax *syntax, span text)
@@ -96,6 +121,10 @@ static bool fill_index(token_index *index, int n_tokens, literal_list *tokens)
     memset(index->n_characters, NOT_PLAIN, index->n_words * 32);
     for (int32_t id = 0; id < n_tokens; id++) {
         span text = tokenizer_bytes(chat->tokenizer, id);
+        index->has_padding |= tokenizer_is_padding(chat->tokenizer, id);
+        if (tokenizer_is_padding(chat->tokenizer, id))
+            continue;
+        allow(index->unpadded, id);
         if (text.size == 0 || token_symbol(chat, id) >= 0)
             continue;
         allow(index->text, id);
@@ -131,9 +160,11 @@ bool token_index_open(const chat_template *chat, int n_vocab, token_index **out,
     index->n_words = DIV_UP(n_vocab, 32);
     index->text = calloc(index->n_words, sizeof(uint32_t));
     index->plain = calloc(index->n_words, sizeof(uint32_t));
+    index->unpadded = calloc(index->n_words, sizeof(uint32_t));
+    index->has_padding = n_tokens < n_vocab;
     index->n_characters = malloc(index->n_words * 32);
     literal_list tokens = {calloc(n_tokens, sizeof(literal)), 0};
-    bool ok = index->text && index->plain && index->n_characters && tokens.items &&
+    bool ok = index->text && index->plain && index->unpadded && index->n_characters && tokens.items &&
               fill_index(index, n_tokens, &tokens);
     free(tokens.items);
     if (!ok) {
@@ -150,6 +181,7 @@ void token_index_close(token_index *index)
         return;
     free(index->text);
     free(index->plain);
+    free(index->unpadded);
     free(index->n_characters);
     free(index->all.nodes);
     free(index->not_plain.nodes);

@@ -16,6 +16,12 @@ void token_index_close(token_index *index); /* takes NULL */
  * its own. */
 int token_symbol(const chat_template *chat, int32_t token);
 
+/* Whether even a plain completion ends with it. */
+bool token_is_end(const chat_template *chat, int32_t token);
+
+/* All tokens but the padding, or NULL if there is none. */
+const uint32_t *mask_without_padding(const token_index *index);
+
 /* Holds one request's latest mask, in the sampler's layout. Starts as {0}. */
 typedef struct {
     uint32_t *words;

@@ -13,6 +13,7 @@ struct tokenizer {
     vocabulary vocabulary;
     pcre2_code *passes[MAX_SPLIT_PASSES];
     int n_passes;
+    bool keeps_whole_pieces;
     pcre2_match_context *limits;
 };
 
@@ -69,6 +70,11 @@ static uint64_t take_merge(encoder *e)
 
 static bool merge_piece(encoder *e, span piece)
 {
+    int32_t whole = e->tokenizer->keeps_whole_pieces ? vocabulary_find(&e->tokenizer->vocabulary, piece) : -1;
+    if (whole >= 0) {
+        token_list_add(e->out, &whole, 1);
+        return true;
+    }
     /* Each merge takes one entry from the heap and offers two. */
     if (!array_reserve(&e->symbols, &e->symbol_capacity, piece.size, sizeof *e->symbols) ||
         !array_reserve(&e->heap, &e->heap_capacity, 2 * piece.size, sizeof *e->heap))
@@ -166,20 +172,21 @@ static bool compile_passes(tokenizer *t, const gguf *file, error *err)
                          "%s has no tokenizer, so it cannot read text; use a complete model file",
                          file->path);
     gguf_text(gguf_find(file, "tokenizer.ggml.pre"), &name);
-    const char *const *patterns = gguf_string_is(kind, "gpt2") ? split_rules_find(name) : NULL;
+    const split_rules *rules = gguf_string_is(kind, "gpt2") ? split_rules_find(name) : NULL;
     char shown[2][40];
-    if (!patterns)
+    if (!rules)
         return error_set(
             err, ERR_UNSUPPORTED,
             "%s has an unknown tokenizer ('%s' with the rules '%s'); use a DeepSeek V4 "
-            "model file",
+            "or GLM 5.2 file",
             file->path, gguf_string_show(kind, shown[0], sizeof shown[0]),
             gguf_string_show(name, shown[1], sizeof shown[1]));
-    for (; patterns[t->n_passes]; t->n_passes++) {
+    t->keeps_whole_pieces = rules->keeps_whole_pieces;
+    for (; rules->passes[t->n_passes]; t->n_passes++) {
         int fault;
         PCRE2_SIZE offset;
         t->passes[t->n_passes] =
-            pcre2_compile((PCRE2_SPTR)patterns[t->n_passes], PCRE2_ZERO_TERMINATED, PCRE2_UTF,
+            pcre2_compile((PCRE2_SPTR)rules->passes[t->n_passes], PCRE2_ZERO_TERMINATED, PCRE2_UTF,
                           &fault, &offset, NULL);
         if (!t->passes[t->n_passes])
             return error_set(err, ERR_UNSUPPORTED,
@@ -230,6 +237,11 @@ span tokenizer_bytes(const tokenizer *t, int32_t id)
 bool tokenizer_is_added(const tokenizer *t, int32_t id)
 {
     return id >= 0 && id < tokenizer_size(t) && t->vocabulary.is_added[id];
+}
+
+bool tokenizer_is_padding(const tokenizer *t, int32_t id)
+{
+    return id < 0 || id >= tokenizer_size(t) || t->vocabulary.is_padding[id];
 }
 
 int32_t tokenizer_find_added(const tokenizer *t, span spelling)

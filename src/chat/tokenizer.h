@@ -30,6 +30,9 @@ span tokenizer_bytes(const tokenizer *t, int32_t id);
 /* Added tokens are the markers: roles, <think>, the end token, placeholders. */
 bool tokenizer_is_added(const tokenizer *t, int32_t id);
 
+/* Ids that only round the vocabulary up. The model was never trained on them. */
+bool tokenizer_is_padding(const tokenizer *t, int32_t id);
+
 /* The added token with this spelling, or -1. */
 int32_t tokenizer_find_added(const tokenizer *t, span spelling);
 

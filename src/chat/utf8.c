@@ -67,3 +67,26 @@ void utf8_stream_end(utf8_stream *s, buffer *out)
         buffer_add_string(out, replacement);
     s->n_held = 0;
 }
+
+static bool is_space(uint32_t c)
+{
+    return (c >= 9 && c <= 13) || (c >= 0x1C && c <= ' ') || c == 0x85 || c == 0xA0 || c == 0x1680 ||
+           (c >= 0x2000 && c <= 0x200A) || c == 0x2028 || c == 0x2029 || c == 0x202F || c == 0x205F ||
+           c == 0x3000;
+}
+
+span utf8_strip(span text)
+{
+    size_t start = 0, end = 0;
+    for (size_t at = 0; at < text.size;) {
+        uint32_t c;
+        int length = utf8_next((span){text.data + at, text.size - at}, &c);
+        size_t next = at + (size_t)(length > 0 ? length : 1);
+        if (length <= 0 || !is_space(c)) {
+            start = end == 0 ? at : start;
+            end = next;
+        }
+        at = next;
+    }
+    return start < end ? (span){text.data + start, end - start} : span_of("");
+}

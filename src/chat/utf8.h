@@ -21,4 +21,7 @@ typedef struct {
 void utf8_stream_add(utf8_stream *s, span bytes, buffer *out);
 void utf8_stream_end(utf8_stream *s, buffer *out);
 
+/* Without the white space at both ends, as Python's str.strip() has it. */
+span utf8_strip(span text);
+
 #endif

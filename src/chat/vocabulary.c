@@ -3,18 +3,17 @@
 #include "base/util.h"
 #include "chat/utf8.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
-enum { TOKEN_TYPE_CONTROL = 3, TOKEN_TYPE_USER_DEFINED = 4, ALPHABET_SIZE = 256 + 68 };
+enum { TOKEN_TYPE_CONTROL = 3, TOKEN_TYPE_USER_DEFINED = 4, TOKEN_TYPE_UNUSED = 5, ALPHABET_SIZE = 256 + 68 };
 
 /* What is needed only while loading. */
 typedef struct {
     vocabulary *v;
     const gguf *file;
     int16_t alphabet[ALPHABET_SIZE]; /* the byte that a code point stands for, or -1 */
-    int32_t *ids;                    /* a hash table of id + 1, by a token's bytes */
-    size_t id_mask;
 } loader;
 
 /* GPT-2's spelling: printable bytes are themselves, and the rest count up from U+0100. */
@@ -43,13 +42,18 @@ static size_t decode_spelling(const loader *l, span spelling, char *out)
     return size;
 }
 
-static int32_t *id_slot(const loader *l, span bytes)
+static int32_t *id_slot(const vocabulary *v, span bytes)
 {
     for (size_t slot = XXH3_64bits(bytes.data, bytes.size);; slot++) {
-        int32_t *entry = &l->ids[slot & l->id_mask];
-        if (*entry == 0 || span_equal(vocabulary_bytes(l->v, *entry - 1), bytes))
+        int32_t *entry = &v->ids[slot & v->id_mask];
+        if (*entry == 0 || span_equal(vocabulary_bytes(v, *entry - 1), bytes))
             return entry;
     }
+}
+
+int32_t vocabulary_find(const vocabulary *v, span bytes)
+{
+    return *id_slot(v, bytes) - 1;
 }
 
 /* For a table that `count` entries fill at most by half. */
@@ -95,9 +99,19 @@ static void add_token(loader *l, int32_t id, span spelling, bool is_added)
     v->is_added[id] = is_added;
     error ignored;
     if (is_merged)
-        *id_slot(l, (span){bytes, size}) = id + 1;
+        *id_slot(v, (span){bytes, size}) = id + 1;
     else if (is_added && size > 0 && utf8_check(spelling, "", &ignored))
         v->added[v->n_added++] = (added_token){{bytes, size}, id};
+}
+
+/* Converters name padding so, but do not agree on its type. */
+static bool spells_padding(gguf_string spelling, int32_t id)
+{
+    char name[24];
+    if (spelling.length == 0 || spelling.bytes[0] != '[')
+        return false;
+    snprintf(name, sizeof name, "[PAD%d]", id);
+    return gguf_string_is(spelling, name);
 }
 
 static bool load_tokens(loader *l, error *err)
@@ -108,13 +122,14 @@ static bool load_tokens(loader *l, error *err)
     if (!find_strings(l->file, "tokenizer.ggml.tokens", &tokens, &total_bytes, err))
         return false;
     v->n_tokens = (int)tokens->count;
-    l->id_mask = ((size_t)1 << table_bits(tokens->count)) - 1;
-    l->ids = calloc(l->id_mask + 1, sizeof *l->ids);
+    v->id_mask = ((size_t)1 << table_bits(tokens->count)) - 1;
+    v->ids = calloc(v->id_mask + 1, sizeof *v->ids);
     v->bytes = malloc(total_bytes + 1);
     v->starts = calloc(tokens->count + 1, sizeof *v->starts);
     v->is_added = calloc(tokens->count + 1, sizeof *v->is_added);
+    v->is_padding = calloc(tokens->count + 1, sizeof *v->is_padding);
     v->added = calloc(tokens->count + 1, sizeof *v->added);
-    if (!l->ids || !v->bytes || !v->starts || !v->is_added || !v->added)
+    if (!v->ids || !v->bytes || !v->starts || !v->is_added || !v->is_padding || !v->added)
         return error_no_memory(err);
     const uint8_t *cursor = tokens->data;
     for (int32_t id = 0; id < v->n_tokens; id++) {
@@ -126,10 +141,11 @@ static bool load_tokens(loader *l, error *err)
                              l->file->path, id);
         add_token(l, id, (span){spelling.bytes, spelling.length},
                   type == TOKEN_TYPE_CONTROL || type == TOKEN_TYPE_USER_DEFINED);
+        v->is_padding[id] = type == TOKEN_TYPE_UNUSED || spells_padding(spelling, id);
     }
     qsort(v->added, (size_t)v->n_added, sizeof *v->added, compare_added);
     for (int byte = 0; byte < 256; byte++) {
-        v->byte_tokens[byte] = *id_slot(l, (span){&(char){(char)byte}, 1}) - 1;
+        v->byte_tokens[byte] = vocabulary_find(l->v, (span){&(char){(char)byte}, 1});
         if (v->byte_tokens[byte] < 0)
             return error_set(err, ERR_BAD_MODEL,
                              "%s has no token for the byte 0x%02X, so it cannot read text; use a "
@@ -149,9 +165,9 @@ static bool add_merge(const loader *l, gguf_string text, uint32_t rank, char *sc
     size_t n_left = decode_spelling(l, (span){text.bytes, cut}, scratch);
     size_t n_right = decode_spelling(l, (span){space + 1, text.length - cut - 1}, scratch + n_left);
     merge_rule rule = {
-        .left = *id_slot(l, (span){scratch, n_left}) - 1,
-        .right = *id_slot(l, (span){scratch + n_left, n_right}) - 1,
-        .result = *id_slot(l, (span){scratch, n_left + n_right}) - 1,
+        .left = vocabulary_find(l->v, (span){scratch, n_left}),
+        .right = vocabulary_find(l->v, (span){scratch + n_left, n_right}),
+        .result = vocabulary_find(l->v, (span){scratch, n_left + n_right}),
         .rank = rank,
     };
     if (rule.left < 0 || rule.right < 0 || rule.result < 0)
@@ -187,9 +203,7 @@ bool vocabulary_load(const gguf *file, vocabulary *out, error *err)
     *out = (vocabulary){0};
     loader l = {.v = out, .file = file};
     fill_alphabet(l.alphabet);
-    bool ok = load_tokens(&l, err) && load_merges(&l, err);
-    free(l.ids);
-    return ok;
+    return load_tokens(&l, err) && load_merges(&l, err);
 }
 
 void vocabulary_free(vocabulary *v)
@@ -197,6 +211,8 @@ void vocabulary_free(vocabulary *v)
     free(v->bytes);
     free(v->starts);
     free(v->is_added);
+    free(v->is_padding);
+    free(v->ids);
     free(v->added);
     free(v->merges);
 }

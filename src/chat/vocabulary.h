@@ -21,6 +21,9 @@ typedef struct {
     char *bytes;        /* of all tokens, back to back */
     size_t *starts;     /* [n_tokens + 1] */
     bool *is_added;     /* [n_tokens] */
+    bool *is_padding; /* [n_tokens] */
+    int32_t *ids; /* a hash table of id + 1, by the bytes of an ordinary token */
+    size_t id_mask;
     added_token *added; /* sorted by spelling */
     merge_rule *merges; /* a hash table, at most half full */
     int merge_bits;
@@ -35,6 +38,9 @@ static inline span vocabulary_bytes(const vocabulary *v, int32_t id)
 {
     return (span){v->bytes + v->starts[id], v->starts[id + 1] - v->starts[id]};
 }
+
+/* The ordinary token with these bytes, or -1. */
+int32_t vocabulary_find(const vocabulary *v, span bytes);
 
 /* The pair's slot, which has rank 0 if the two do not merge. */
 static inline merge_rule *vocabulary_merge(const vocabulary *v, int32_t left, int32_t right)

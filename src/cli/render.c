@@ -29,7 +29,7 @@ static bool read_role(json_object *message, chat_role *out, error *err)
     return error_set(err, ERR_INPUT, "\"role\" must be system, user, assistant or tool");
 }
 
-static bool read_content(json_object *message, buffer *out, error *err)
+static bool read_content(json_object *message, const char *separator, buffer *out, error *err)
 {
     span text;
     json_object *parts = json_member(message, "content");
@@ -46,7 +46,7 @@ static bool read_content(json_object *message, buffer *out, error *err)
             return error_set(err, ERR_INPUT, "each part of \"content\" needs a \"type\"");
         if (!read_text(part, "text", &text, err))
             return false;
-        buffer_add_string(out, i ? "\n\n" : "");
+        buffer_add_string(out, i ? separator : "");
         if (span_equal(type, span_of("text")))
             buffer_add(out, text.data, text.size);
         else
@@ -70,7 +70,7 @@ static bool read_call(json_object *call, chat_call *out, error *err)
            read_text(function, "arguments", &out->arguments, err);
 }
 
-static bool read_message(json_object *message, conversation *c, error *err)
+static bool read_message(json_object *message, const chat_format *format, conversation *c, error *err)
 {
     chat_message m = {0};
     json_object *call_list;
@@ -82,7 +82,7 @@ static bool read_message(json_object *message, conversation *c, error *err)
     buffer content = {0};
     m.n_calls = length_of(call_list);
     chat_call *calls = calloc(m.n_calls + 1, sizeof *calls);
-    bool ok = (calls || error_no_memory(err)) && read_content(message, &content, err);
+    bool ok = (calls || error_no_memory(err)) && read_content(message, format->part_separator, &content, err);
     for (size_t i = 0; ok && i < m.n_calls; i++)
         ok = read_call(json_object_array_get_idx(call_list, i), &calls[i], err);
     m.content = buffer_span(&content);
@@ -93,21 +93,23 @@ static bool read_message(json_object *message, conversation *c, error *err)
     return ok;
 }
 
-static bool read_conversation(json_object *request, conversation *c, error *err)
+static bool read_conversation(json_object *request, const chat_format *format, conversation *c, error *err)
 {
-    json_object *messages, *tools, *schema, *thinking, *effort, *prefix;
+    json_object *messages, *tools, *schema, *thinking, *effort, *prefix, *clear;
     if (!json_typed_member(request, "messages", json_type_array, &messages, err) ||
         !json_typed_member(request, "tools", json_type_array, &tools, err) ||
         !json_typed_member(request, "schema", json_type_object, &schema, err) ||
         !json_typed_member(request, "thinking", json_type_boolean, &thinking, err) ||
         !json_typed_member(request, "effort", json_type_string, &effort, err) ||
         !json_typed_member(request, "prefix", json_type_boolean, &prefix, err) ||
+        !json_typed_member(request, "clear_thinking", json_type_boolean, &clear, err) ||
         (effort && !chat_effort_parse(json_text(effort), &c->effort, err)))
         return false;
     if (length_of(messages) == 0)
         return error_set(err, ERR_INPUT, "expected an object with a list of \"messages\"");
     c->schema = json_object_get(schema);
     c->thinking = !thinking || json_object_get_boolean(thinking);
+    c->keep_reasoning = clear && !json_object_get_boolean(clear);
     c->continue_last = json_object_get_boolean(prefix);
     for (size_t i = 0; i < length_of(tools); i++) {
         json_object *function;
@@ -116,7 +118,7 @@ static bool read_conversation(json_object *request, conversation *c, error *err)
             return false;
     }
     for (size_t i = 0; i < length_of(messages); i++)
-        if (!read_message(json_object_array_get_idx(messages, i), c, err))
+        if (!read_message(json_object_array_get_idx(messages, i), format, c, err))
             return error_set(err, err->code, "message %zu: %s", i + 1, err->message);
     return true;
 }
@@ -156,7 +158,7 @@ static bool render_text(void *context, span text, error *err)
     bool ok = json_parse(text, &request, err) &&
               read_text(request, "checkpoint", &checkpoint, err) &&
               (checkpoint.size == 0 || chat_template_set_revision(&chat, checkpoint.data, err)) &&
-              read_conversation(request, &c, err) && chat_render(&chat, &c, &prompt, err) &&
+              read_conversation(request, chat.format, &c, err) && chat_render(&chat, &c, &prompt, err) &&
               print_prompt(job->options, &prompt, err);
     chat_prompt_free(&prompt);
     conversation_free(&c);

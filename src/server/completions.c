@@ -26,7 +26,8 @@ static bool read_text(api_request *r, span text, error *err)
     const chat_template *chat = r->model->chat;
     span begin = span_of(chat->format->markers[MARKER_BEGIN]);
     if (text.size < begin.size || memcmp(text.data, begin.data, begin.size) != 0)
-        token_list_add(&r->prompt.tokens, &chat->marker_ids[MARKER_BEGIN], 1);
+        token_list_add(&r->prompt.tokens, &chat->marker_ids[MARKER_BEGIN],
+                       chat->format->markers[MARKER_AFTER_BEGIN] ? 2 : 1);
     buffer_add(&r->prompt.text, text.data, text.size);
     return tokenizer_encode(chat->tokenizer, text, ENCODE_ADDED, &r->prompt.tokens, err);
 }

@@ -99,7 +99,7 @@ bool field_each(json_object *object, const char *key, item_reader *read, void *c
     return true;
 }
 
-bool field_part(void *out_buffer, json_object *part, error *err)
+bool field_part(void *out_text, json_object *part, error *err)
 {
     static const struct {
         const char *type, *member; /* NULL for an image */
@@ -115,12 +115,13 @@ bool field_part(void *out_buffer, json_object *part, error *err)
         {"image_url", NULL},
         {"input_image", NULL},
     };
-    buffer *out = out_buffer;
+    joined_text *joined = out_text;
+    buffer *out = &joined->text;
     span type = {0}, text = span_of("[Unsupported Image]");
     if (!field_needed_text(part, "type", &type, err))
         return false;
     if (out->size > 0)
-        buffer_add_string(out, "\n\n");
+        buffer_add_string(out, joined->separator);
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         if (!span_equal(type, span_of(kinds[i].type)))
             continue;
@@ -133,20 +134,20 @@ bool field_part(void *out_buffer, json_object *part, error *err)
     return true;
 }
 
-bool field_content(json_object *object, const char *key, buffer *out, error *err)
+bool field_content(json_object *object, const char *key, joined_text *out, error *err)
 {
     json_object *value = json_member(object, key);
     if (json_object_is_type(value, json_type_string)) {
         span text = json_text(value);
-        if (out->size > 0 && text.size > 0)
-            buffer_add_string(out, "\n\n");
-        buffer_add(out, text.data, text.size);
+        if (out->text.size > 0 && text.size > 0)
+            buffer_add_string(&out->text, out->separator);
+        buffer_add(&out->text, text.data, text.size);
     } else if (value && !json_object_is_type(value, json_type_array)) {
         return error_set(err, ERR_INPUT, "\"%s\" must be a string or a list of parts", key);
     } else if (!field_each(object, key, field_part, out, err)) {
         return false;
     }
-    return !out->failed || error_no_memory(err);
+    return !out->text.failed || error_no_memory(err);
 }
 
 bool fields_refuse(json_object *object, const refused_field *list, error *err)

@@ -25,10 +25,15 @@ bool field_each(json_object *object, const char *key, item_reader *read, void *c
 /* Whether the member is this string. */
 bool field_is(json_object *object, const char *key, const char *text);
 
-/* Appends a string, or a list of parts with empty lines between. A part that is not text becomes a
+typedef struct {
+    buffer text;
+    const char *separator; /* between its parts */
+} joined_text;
+
+/* Appends a string, or a list of parts. A part that is not text becomes a
  * note that says so, as DeepSeek's own API has it. */
-bool field_content(json_object *object, const char *key, buffer *out, error *err);
-bool field_part(void *out_buffer, json_object *part, error *err); /* one part of such a list */
+bool field_content(json_object *object, const char *key, joined_text *out, error *err);
+bool field_part(void *out_text, json_object *part, error *err); /* one part of such a list */
 
 /* A known member that this server cannot honour, unless it has the value that asks for nothing. */
 typedef struct {

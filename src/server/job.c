@@ -4,6 +4,7 @@
 #include "server/service.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 
@@ -253,17 +254,21 @@ static void log_outcome(const job *j, int status)
     const char *outcome = status == STATUS_GONE ? "client left"
                           : status != HTTP_OK   ? j->err.message
                                                 : endings[response_ending(r)];
+    char drafts[64] = "";
+    if (n->n_drafted_tokens > 0)
+        snprintf(drafts, sizeof drafts, ", %d of %d drafts accepted", n->n_accepted_tokens,
+                 n->n_drafted_tokens);
     if (j->stage == JOB_FINISHED)
         server_log(j->server,
                    "%d %s prompt %d, cached %d (disk %d), wait %.2f s, prefill %.0f tok/s, "
-                   "reply %d at %.1f tok/s: %s%s",
+                   "reply %d at %.1f tok/s%s: %s%s",
                    status, path, n->n_prompt_tokens, n->n_cached_tokens, n->n_disk_tokens,
                    n->wait_seconds,
                    status == HTTP_OK
                        ? per_second(n->n_prompt_tokens - n->n_cached_tokens, n->prefill_seconds)
                        : 0,
                    n->n_generated_tokens, per_second(n->n_generated_tokens - 1, n->decode_seconds),
-                   outcome, cuts[r->reply.reasoning_cut]);
+                   drafts, outcome, cuts[r->reply.reasoning_cut]);
     else if (status == HTTP_OK)
         server_log(j->server, "%d %s prompt %zu", status, path, j->request.prompt.tokens.count);
     else

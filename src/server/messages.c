@@ -81,6 +81,17 @@ static bool read_user_block(void *context, json_object *block, error *err)
            request_add_message(r, ROLE_USER, NULL, "", span_of(""), err);
 }
 
+static bool read_user_blocks(api_request *r, json_object *message, error *err)
+{
+    if (!request_end_turn(r, err))
+        return false;
+    size_t first = r->conversation.n_messages;
+    bool ok = field_each(message, "content", read_user_block, r, err);
+    for (size_t i = first + 1; i < r->conversation.n_messages; i++)
+        r->conversation.messages[i].is_further_part = true;
+    return ok;
+}
+
 static bool read_message(void *context, json_object *message, error *err)
 {
     api_request *r = context;
@@ -99,7 +110,7 @@ static bool read_message(void *context, json_object *message, error *err)
                           : field_content(message, "content", &r->content, err);
     }
     if (role == ROLE_USER && has_blocks)
-        return request_end_turn(r, err) && field_each(message, "content", read_user_block, r, err);
+        return read_user_blocks(r, message, err);
     return request_add_message(r, role, message, "content", span_of(""), err);
 }
 

@@ -53,8 +53,13 @@ bool request_read_thinking(api_request *r, json_object *holder, const char *effo
     }
     if (mode >= 0)
         c->thinking = mode > 0;
-    return field_bool(template, "thinking", &c->thinking, err) &&
-           field_bool(template, "enable_thinking", &c->thinking, err);
+    bool clear = true;
+    bool ok = field_bool(template, "thinking", &c->thinking, err) &&
+              field_bool(template, "enable_thinking", &c->thinking, err) &&
+              field_bool(thinking, "clear_thinking", &clear, err) &&
+              field_bool(template, "clear_thinking", &clear, err);
+    c->keep_reasoning = !clear;
+    return ok;
 }
 
 bool request_read_stops(api_request *r, const char *key, error *err)
@@ -218,13 +223,20 @@ bool request_add_tool(api_request *r, json_object *tool, const char *schema_key,
           !json_typed_member(tool, schema_key, json_type_object, &t->parameters, err))))
         return false;
 
-    json_object *implied = NULL; /* the conversation keeps it alive */
+    json_object *implied = NULL;
     if (!t->parameters && !json_parse(span_of(schema_key ? no_input : text_input), &implied, err))
         return false;
+    if (implied && json_object_array_add(r->kept, implied) != 0) {
+        json_object_put(implied);
+        return error_no_memory(err);
+    }
     if (implied)
         t->parameters = implied;
-    bool ok = describe_tool(r, t->name, description, t->parameters, err);
-    json_object_put(implied);
+    /* Only Chat Completions has the function as an object of its own, with no "type". */
+    bool as_given = r->model->chat->format->shows_tools_as_given && !json_member(tool, "type") &&
+                    space.size == 0 && schema_key && strcmp(schema_key, "parameters") == 0;
+    bool ok = as_given ? conversation_add_tool(&r->conversation, json_object_get(tool), err)
+                       : describe_tool(r, t->name, description, t->parameters, err);
     r->reply.grammar.tools = r->tools;
     r->reply.grammar.n_tools += ok;
     return ok;
@@ -246,17 +258,17 @@ static bool add_gathered(api_request *r, chat_role role, span call_id, error *er
 {
     if (r->conversation.n_messages == REQUEST_MAX_MESSAGES)
         return error_set(err, ERR_INPUT, "there are more than %d messages", REQUEST_MAX_MESSAGES);
-    if (r->content.failed || r->reasoning.failed)
+    if (r->content.text.failed || r->reasoning.text.failed)
         return error_no_memory(err);
     chat_message message = {.role = role,
-                            .content = buffer_span(&r->content),
+                            .content = buffer_span(&r->content.text),
                             .call_id = call_id,
-                            .reasoning = buffer_span(&r->reasoning),
+                            .reasoning = buffer_span(&r->reasoning.text),
                             .calls = r->calls,
                             .n_calls = r->n_calls};
     bool ok = conversation_add(&r->conversation, &message, err);
-    buffer_clear(&r->content);
-    buffer_clear(&r->reasoning);
+    buffer_clear(&r->content.text);
+    buffer_clear(&r->reasoning.text);
     r->n_calls = 0;
     r->in_assistant_turn = false;
     return ok;
@@ -329,8 +341,8 @@ static bool read_sampling(api_request *r, error *err)
     sampler_options *s = &r->sampling;
     bool guard = !r->model->defaults.allow_loops;
     s->temperature = r->model->defaults.temperature;
-    s->top_p =
-        r->conversation.thinking && r->conversation.tools ? 0.95F : 1; /* as DeepSeek's API */
+    const chat_format *format = r->model->chat->format;
+    s->top_p = r->conversation.thinking && r->conversation.tools ? format->top_p_for_agents : format->top_p;
     if (!field_real(body, "temperature", 0, 100, &s->temperature, err) ||
         !field_real(body, "top_p", 0, 1, &s->top_p, err) ||
         !field_int(body, "top_k", -1, INT_MAX, &s->top_k, err) ||
@@ -403,10 +415,13 @@ static bool set_limits(api_request *r, error *err)
 bool request_prepare(api_request *r, const served_model *m, request_reader *read, span body,
                      bool only_count, error *err)
 {
+    const chat_format *format = m->chat->format;
     *r = (api_request){
         .model = m,
         .kept = json_object_new_array(),
-        .conversation = {.thinking = !m->defaults.no_thinking, .effort = m->defaults.effort},
+        .conversation = {.thinking = !m->defaults.no_thinking, .effort = m->defaults.usual_effort ? format->usual_effort : m->defaults.effort},
+        .content.separator = format->part_separator,
+        .reasoning.separator = format->part_separator,
         .reply.unmasked_calls = m->defaults.unmasked_calls,
         .model_name = span_of(m->name),
     };
@@ -433,8 +448,8 @@ void request_free(api_request *r)
     reply_close(r->parser);
     chat_prompt_free(&r->prompt);
     conversation_free(&r->conversation);
-    buffer_free(&r->content);
-    buffer_free(&r->reasoning);
+    buffer_free(&r->content.text);
+    buffer_free(&r->reasoning.text);
     free(r->calls);
     free(r->biases);
     free(r->tools);

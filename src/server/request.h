@@ -43,7 +43,7 @@ typedef struct api_request {
     int max_tokens;
 
     /* The message being put together. */
-    buffer content, reasoning;
+    joined_text content, reasoning;
     chat_call *calls;
     size_t n_calls, calls_capacity;
     bool in_assistant_turn;

@@ -45,12 +45,12 @@ static bool read_message(api_request *r, json_object *item, error *err)
 
 static bool read_reasoning(api_request *r, json_object *item, error *err)
 {
-    if ((r->content.size > 0 || r->n_calls > 0) && !request_end_turn(r, err))
+    if ((r->content.text.size > 0 || r->n_calls > 0) && !request_end_turn(r, err))
         return false;
-    size_t before = r->reasoning.size;
+    size_t before = r->reasoning.text.size;
     r->in_assistant_turn = true;
     return field_content(item, "content", &r->reasoning, err) &&
-           (r->reasoning.size > before || field_content(item, "summary", &r->reasoning, err));
+           (r->reasoning.text.size > before || field_content(item, "summary", &r->reasoning, err));
 }
 
 static bool read_call(api_request *r, json_object *item, bool takes_text, error *err)

@@ -15,6 +15,7 @@ enum { SERVER_MAX_BODY_BYTES = 32 << 20, SERVER_MAX_HEADER_BYTES = 64 << 10 };
 typedef struct {
     bool no_thinking;
     chat_effort effort;
+    bool usual_effort; /* the chat format's takes its place */
     float temperature;
     int max_tokens, thinking_budget; /* 0 chooses */
     bool allow_loops, unmasked_calls;

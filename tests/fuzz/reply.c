@@ -13,7 +13,8 @@ static int32_t next_token(span *text)
     const chat_template *chat = small_chat();
     for (int marker = 0; marker < MARKER_COUNT; marker++) {
         span spelling = span_of(chat->format->markers[marker]);
-        if (text->size >= spelling.size && memcmp(text->data, spelling.data, spelling.size) == 0) {
+        if (spelling.size > 0 && text->size >= spelling.size &&
+            memcmp(text->data, spelling.data, spelling.size) == 0) {
             *text = (span){text->data + spelling.size, text->size - spelling.size};
             return chat->marker_ids[marker];
         }
@@ -38,6 +39,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (size == 0)
         return 0;
     const span stops[] = {span_of("st"), span_of("\n\nx")};
+    small_chat_use_glm(data[0] & 128);
     reply_options options = small_chat_tools();
     options.in_reasoning = data[0] & 1;
     options.grammar.json = data[0] & 2;
@@ -78,6 +80,9 @@ void fuzz_seeds(void (*add)(const void *data, size_t size))
         "L" CALLS(INVOKE("strict", TEXT_ARGUMENT("mode", "a<") TEXT_ARGUMENT("text", "中")
                                        JSON_ARGUMENT("n", "12"))),
         "B{\"a\": [true, \"\\u00e9\", -0.1], \"b\": {}}<｜end▁of▁sentence｜>",
+        "\x81why</think>so<tool_call>typed" GLM_ARGUMENT("sa", "[1, \"\\n\"]")
+            GLM_ARGUMENT("x", "tru") "</tool_call><|observation|>",
+        "\x80" GLM_CALL("unions", GLM_ARGUMENT("a", "null") GLM_ARGUMENT("c", "[中")) "<|user|>",
         "Pa\n\nb <think> last",
         NULL,
     };

@@ -1,4 +1,4 @@
-/* DeepSeek's tool calls, for writing replies in tests. */
+/* DeepSeek's and GLM's tool calls, for writing replies in tests. */
 #ifndef RORQUAL_TESTS_CALLS_H
 #define RORQUAL_TESTS_CALLS_H
 
@@ -12,5 +12,8 @@
 #define INVOKE(name, arguments) INVOKE_START(name) arguments CLOSE_TAG("invoke") "\n"
 #define CALLS_START "\n\n" OPEN_TAG("tool_calls") "\n"
 #define CALLS(invokes) CALLS_START invokes CLOSE_TAG("tool_calls")
+
+#define GLM_ARGUMENT(key, text) "<arg_key>" key "</arg_key><arg_value>" text "</arg_value>"
+#define GLM_CALL(name, arguments) "<tool_call>" name arguments "</tool_call>"
 
 #endif

@@ -10,6 +10,7 @@ typedef struct {
     server_options server;
     int n_sequences, context_tokens; /* by default 4 and 16,384 */
     const char *revision;
+    bool glm; /* the same for all servers of one program */
 } test_server_options;
 
 void test_server_start(test_server_options options);

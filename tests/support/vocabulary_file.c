@@ -1,6 +1,5 @@
 #include "support/vocabulary_file.h"
 
-#include "chat/format.h"
 #include "support/testing.h"
 
 static void add_u32(buffer *b, uint32_t number)
@@ -53,14 +52,25 @@ int32_t vocabulary_file_add_marker(vocabulary_file *v, const char *spelling)
     return add_token(v, span_of(spelling), 3 + v->n_tokens % 2); /* control, or user-defined */
 }
 
-vocabulary_file vocabulary_file_start(void)
+static vocabulary_file start(const chat_format *format, const char *rules, const char *name)
 {
-    vocabulary_file v = {.rules = "joyai-llm", .name = "DeepSeek V4 Flash"};
+    vocabulary_file v = {.rules = rules, .name = name, .format = format};
     for (int b = 0; b < 256; b++)
         add_joined(&v, (span){&(char){(char)b}, 1}, span_of(""));
     for (int m = 0; m < MARKER_COUNT; m++)
-        vocabulary_file_add_marker(&v, deepseek4_0731_format.markers[m]);
+        if (format->markers[m])
+            vocabulary_file_add_marker(&v, format->markers[m]);
     return v;
+}
+
+vocabulary_file vocabulary_file_start(void)
+{
+    return start(&deepseek4_0731_format, "joyai-llm", "DeepSeek V4 Flash");
+}
+
+vocabulary_file vocabulary_file_start_glm(void)
+{
+    return start(&glm_format, "glm4", "GLM 5.2");
 }
 
 void vocabulary_file_merge(vocabulary_file *v, span left, span right)
@@ -109,7 +119,7 @@ const gguf *vocabulary_file_finish(vocabulary_file *v)
     add_u32(b, VERSION);
     add_u64(b, N_TENSORS);
     add_u64(b, N_KEYS);
-    add_text_key(b, "general.architecture", "deepseek4");
+    add_text_key(b, "general.architecture", v->format->architecture);
     add_text_key(b, "general.name", v->name);
     add_text_key(b, "tokenizer.ggml.model", "gpt2");
     add_text_key(b, "tokenizer.ggml.pre", v->rules);

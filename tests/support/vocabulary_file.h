@@ -3,17 +3,19 @@
 #define RORQUAL_TESTS_VOCABULARY_FILE_H
 
 #include "base/buffer.h"
-#include "gguf/gguf.h"
+#include "chat/format.h"
 
 typedef struct {
     buffer tokens, types, merges, bytes;
     uint64_t n_tokens, n_merges;
     const char *rules, *name; /* tokenizer.ggml.pre and general.name */
+    const chat_format *format;
     gguf *file;
 } vocabulary_file;
 
 /* The 256 bytes, DeepSeek's markers, and no merges. */
 vocabulary_file vocabulary_file_start(void);
+vocabulary_file vocabulary_file_start_glm(void);
 
 /* Adds the joined token too. Earlier merges rank first. */
 void vocabulary_file_merge(vocabulary_file *v, span left, span right);

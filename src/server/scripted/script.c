@@ -119,9 +119,13 @@ static void on_finish(void *context, const request_result *result)
 static bool read_script(script *s, span text, error *err)
 {
     const chat_template *chat = s->chat;
+    static const chat_marker tags[] = {MARKER_VALUE_END, MARKER_CALL_END,  MARKER_KEY_END,
+                                       MARKER_VALUE,     MARKER_VALUE_END, MARKER_CALL_END};
     const char *const closers[] = {
         "<", "/", chat->format->markers[MARKER_CALL], "\"", ":", "}", "]", ",", "0", "{", "["};
     bool ok = tokenizer_encode(chat->tokenizer, text, ENCODE_ADDED, &s->tokens, err);
+    for (size_t i = 0; i < COUNT_OF(tags); i++)
+        token_list_add(&s->closers, &chat->marker_ids[tags[i]], chat->marker_ids[tags[i]] >= 0);
     for (size_t i = 0; ok && i < COUNT_OF(closers); i++)
         ok = tokenizer_encode(chat->tokenizer, span_of(closers[i]), ENCODE_ADDED, &s->closers, err);
     token_list_add(&s->tokens, &chat->marker_ids[MARKER_END], 1);
