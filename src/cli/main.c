@@ -33,6 +33,14 @@ static const command commands[] = {
      "print the token ids of text"},
     {"render", COMMAND_RENDER, FULL_BUILD(render_command), "-m MODEL [options] < CONVERSATION",
      "print the prompt that a conversation becomes"},
+    {"convert", COMMAND_CONVERT, FULL_BUILD(convert_command), "FOLDER --out MODEL.gguf [options]",
+     "turn a safetensors checkpoint into a GGUF file"},
+    {"imatrix", COMMAND_IMATRIX, FULL_BUILD(imatrix_command),
+     "-m MODEL --text FILE --out FILE [options]", "measure which weights matter, for quantize"},
+    {"quantize", COMMAND_QUANTIZE, FULL_BUILD(quantize_command),
+     "-m MODEL --recipe NAME --out MODEL.gguf [options]", "store a model's weights in fewer bits"},
+    {"perplexity", COMMAND_PERPLEXITY, FULL_BUILD(perplexity_command),
+     "-m MODEL --text FILE [options]", "measure how well a model predicts a text"},
 };
 
 static void print_help(const command *c, bool named)

@@ -18,7 +18,11 @@ bool selftest_command(const options *o, error *err);
 
 /* Not in the core build. */
 bool chat_command(const options *o, error *err);
+bool convert_command(const options *o, error *err);
+bool imatrix_command(const options *o, error *err);
+bool perplexity_command(const options *o, error *err);
 bool pull_command(const options *o, error *err);
+bool quantize_command(const options *o, error *err);
 bool render_command(const options *o, error *err);
 bool serve_command(const options *o, error *err);
 bool tokenize_command(const options *o, error *err);

@@ -1,0 +1,40 @@
+/* The header of a GGUF file that is being written. Tensor data follows it in the order of the list,
+ * each tensor padded to OUTPUT_ALIGNMENT. */
+#ifndef RORQUAL_CONVERT_GGUF_OUTPUT_H
+#define RORQUAL_CONVERT_GGUF_OUTPUT_H
+
+#include "base/buffer.h"
+#include "gguf/gguf.h"
+
+#include <stdio.h>
+
+enum { OUTPUT_ALIGNMENT = 32 };
+
+/* Starts zeroed. Running out of memory shows in the header. */
+typedef struct {
+    buffer bytes;
+    uint64_t count;
+} key_list;
+
+void keys_add_text(key_list *keys, const char *key, span text);
+/* The type is GGUF_U32, GGUF_I32, GGUF_F32 or GGUF_BOOL. */
+void keys_add_number(key_list *keys, const char *key, gguf_type type, double number);
+void keys_add_copy(key_list *keys, const gguf_value *v);
+/* `count` calls of keys_next_text() or keys_next_number() follow. */
+void keys_start_array(key_list *keys, const char *key, gguf_type type, size_t count);
+void keys_next_text(key_list *keys, span text);
+void keys_next_number(key_list *keys, gguf_type type, double number);
+
+/* A tensor with its sizes in bytes and no data. It borrows the name. */
+tensor tensor_shaped(const char *name, tensor_type type, int64_t n_columns, int64_t n_rows,
+                     int64_t n_matrices);
+
+/* Appends the header and its padding. Returns the size of the whole file. */
+uint64_t gguf_encode_header(const key_list *keys, const tensor *tensors, int n_tensors,
+                            buffer *out);
+
+bool output_write(FILE *out, const void *bytes, size_t size_bytes, error *err);
+/* After a tensor of that size. */
+bool output_pad(FILE *out, size_t size_bytes, error *err);
+
+#endif
