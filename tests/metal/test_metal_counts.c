@@ -40,7 +40,11 @@ static int open_bench(void **state, synth_shape shape)
               &err);
     assert_ok(model_open(path, &b->model, &err), &err);
     assert_ok(backend_open("metal", &(backend_options){0}, &b->device, &err), &err);
-    backend_limits limits = {b->device->device.prefill_rows, DECODE_ROWS, 1, 1, CONTEXT};
+    backend_limits limits = {.n_rows = b->device->device.prefill_rows,
+                             .n_outputs = DECODE_ROWS,
+                             .n_slots = 1,
+                             .n_pages = 1,
+                             .max_tokens = CONTEXT};
     assert_ok(b->device->api->load(b->device, &b->model->plan, &limits, (progress){0}, &err), &err);
     mock_metal.observe = note_bindings;
     mock_metal.context = b;

@@ -9,6 +9,11 @@
 
 enum { N_TOKENS = 12, MAX_VOCAB = 1024 };
 
+static const backend_limits smallest_limits = {.n_rows = DECODE_ROWS,
+                                               .n_outputs = DECODE_ROWS,
+                                               .n_slots = 1,
+                                               .n_pages = 1,
+                                               .max_tokens = PAGE_TOKENS};
 static const int32_t tokens[N_TOKENS] = {0, 301, 17, 44, 256, 9, 480, 123, 77, 390, 5, 211};
 static model *micro;
 static mock_settings defaults;
@@ -218,7 +223,7 @@ static void an_oversized_model_is_refused_with_the_way_out(void **state)
 
     backend *b = NULL;
     assert_ok(backend_open("metal", &(backend_options){0}, &b, &err), &err);
-    backend_limits limits = {DECODE_ROWS, DECODE_ROWS, 1, 1, PAGE_TOKENS};
+    backend_limits limits = smallest_limits;
     assert_false(b->api->load(b, &micro->plan, &limits, (progress){0}, &err));
     assert_contains(err.message, "iogpu.wired_limit_mb");
     assert_int_equal(mock_metal.counts.buffers + mock_metal.counts.views, 0);
@@ -277,13 +282,17 @@ static void timing_each_op_changes_no_result(void **state)
     assert_in_range(p->n_ops, 1, COUNT_OF(seconds));
     backend *b = NULL;
     error err;
-    backend_limits limits = {DECODE_ROWS, DECODE_ROWS, 1, 1, PAGE_TOKENS};
+    backend_limits limits = smallest_limits;
     assert_ok(backend_open("metal", &(backend_options){0}, &b, &err) &&
                   b->api->load(b, p, &limits, (progress){0}, &err) &&
                   b->api->map_page(b, 0, 0, 0, &err),
               &err);
     for (int timed = 0; timed < 2; timed++) {
-        step s = {false, 1, &(step_row){0, 0, 7}, 1, &(int32_t){0}, NULL, timed ? seconds : NULL};
+        step s = {.n_rows = 1,
+                  .rows = &(step_row){0, 0, 7},
+                  .n_outputs = 1,
+                  .outputs = &(int32_t){0},
+                  .op_seconds = timed ? seconds : NULL};
         region row = {REGION_VALUE, p->logits, 0, micro->n_vocab * sizeof(float)};
         assert_ok(b->api->submit(b, &s, &err) && b->api->wait(b, &err) &&
                       b->api->read(b, row, got.rows[timed], &err),

@@ -2,24 +2,17 @@
  * no model has yet. */
 #include "../../tools/metal-emulator/mock.h"
 #include "base/util.h"
+#include "selftest/cases.h"
 #include "selftest/compare.h"
-#include "selftest/inputs.h"
 #include "support/testing.h"
 
 #include <math.h>
 
-static const float eps = 1e-6F;
-
-static const tensor *vector(fixture *f, int n, float mean, float std)
-{
-    return fixture_tensor(f, TYPE_F32, n, 1, 1, (random_spread){mean, std});
-}
-
-static const tensor *matrices(fixture *f, tensor_type type, int n_columns, int n_rows, int n)
-{
-    return fixture_tensor(f, type, n_columns, n_rows, n,
-                          (random_spread){0, 1 / sqrtf((float)n_columns)});
-}
+static const backend_limits smallest_limits = {.n_rows = DECODE_ROWS,
+                                               .n_outputs = DECODE_ROWS,
+                                               .n_slots = 1,
+                                               .n_pages = 1,
+                                               .max_tokens = PAGE_TOKENS};
 
 static void make_packed_row(input_row *row, void *out)
 {
@@ -55,9 +48,9 @@ static void compress(fixture *f)
 static ffn_op swiglu(fixture *f, const tensor_type types[3], int n_hidden, int n_experts)
 {
     ffn_op ffn = {.limit = 1.5F};
-    ffn.gate = matrices(f, types[0], f->shape->width, n_hidden, n_experts);
-    ffn.up = matrices(f, types[1], f->shape->width, n_hidden, n_experts);
-    ffn.down = matrices(f, types[2], n_hidden, f->shape->width, n_experts);
+    ffn.gate = matrices(f, types[0], f->shape->width, n_hidden, n_experts, 1);
+    ffn.up = matrices(f, types[1], f->shape->width, n_hidden, n_experts, 1);
+    ffn.down = matrices(f, types[2], n_hidden, f->shape->width, n_experts, 1);
     return ffn;
 }
 
@@ -69,9 +62,48 @@ static void mixed_experts(fixture *f)
     route_op route = {.bias = vector(f, N_EXPERTS, 0, 0), .n_used = 9, .scale = 1};
     expert_choice choice =
         op_route(&f->plan, route, fixture_input(f, N_EXPERTS, false, make_head_weights));
-    ffn_op shared = swiglu(f, (tensor_type[]){TYPE_Q8_0, TYPE_F16, TYPE_BF16}, 512, 1);
-    ffn_op routed = swiglu(f, (tensor_type[]){TYPE_IQ2_XXS, TYPE_MXFP4, TYPE_Q4_K}, 256, N_EXPERTS);
+    ffn_op shared = swiglu(f, (tensor_type[]){TYPE_IQ2_S, TYPE_F16, TYPE_IQ3_S}, 512, 1);
+    ffn_op routed =
+        swiglu(f, (tensor_type[]){TYPE_IQ2_XXS, TYPE_IQ4_XS, TYPE_IQ3_XXS}, 256, N_EXPERTS);
     value y = op_experts(&f->plan, routed, choice, x, op_ffn(&f->plan, shared, x));
+    fixture_check(f, "y", y, MATCH_CHAIN);
+}
+
+/* All the grids lie side by side in one threadgroup's memory. Short rows go to small teams. */
+static void all_tables(fixture *f)
+{
+    static const tensor_type types[] = {TYPE_IQ2_XXS, TYPE_IQ2_XS, TYPE_IQ2_S, TYPE_IQ3_XXS,
+                                        TYPE_IQ3_S,   TYPE_IQ4_XS, TYPE_MXFP4, TYPE_Q8_0};
+    const tensor *weights[COUNT_OF(types)];
+    value out[COUNT_OF(types)];
+    for (int i = 0; i < (int)COUNT_OF(types); i++)
+        weights[i] = matrix(f, types[i], f->shape->width, 71 - 10 * i);
+    op_project_many(&f->plan, weights, COUNT_OF(types), floats(f, f->shape->width, make_unrounded),
+                    out);
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        fixture_check(f, type_lookup(types[i])->name, out[i], MATCH_PRODUCT);
+}
+
+enum { FIRST_HELD = 5, N_HELD = 4200 };
+
+/* Both ends of what the tensors hold and of the sort's first pass, and experts that they lack. */
+static void make_far_ids(input_row *row, void *out)
+{
+    static const int32_t offsets[] = {-1, 0, 1, 4094, 4095, 4096, N_HELD - 1, N_HELD};
+    for (int k = 0; k < row->width; k++)
+        ((int32_t *)out)[k] = FIRST_HELD + offsets[random_below(&row->random, COUNT_OF(offsets))];
+}
+
+/* The variant says whether there is an addend. */
+static void many_experts(fixture *f)
+{
+    enum { N_USED = 3 };
+    ffn_op ffn = swiglu(f, (tensor_type[]){TYPE_MXFP4, TYPE_MXFP4, TYPE_MXFP4}, 32, N_HELD);
+    ffn.first_expert = FIRST_HELD;
+    expert_choice choice = {fixture_input(f, N_USED, true, make_far_ids),
+                            floats(f, N_USED, make_normal)};
+    value x = floats(f, f->shape->width, make_unrounded);
+    value y = op_experts(&f->plan, ffn, choice, x, f->test->variant ? x : NO_VALUE);
     fixture_check(f, "y", y, MATCH_CHAIN);
 }
 
@@ -79,7 +111,7 @@ static void hyper_connection(fixture *f)
 {
     int width = f->shape->width;
     hc_pre_op pre = {.n_rounds = 3, .hc_eps = eps};
-    pre.fn = matrices(f, f->test->type, HC_STREAMS * width, HC_STREAMS + HC_MIX_WIDTH, 1);
+    pre.fn = matrix(f, f->test->type, HC_STREAMS * width, HC_STREAMS + HC_MIX_WIDTH);
     pre.scale = vector(f, 3, 1, 0.3F);
     pre.base = vector(f, HC_STREAMS + HC_MIX_WIDTH, 0, 1);
     pre.norm = (norm_op){vector(f, width, 1, 0.2F), eps};
@@ -95,17 +127,17 @@ static void distant_projections(fixture *f)
     int width = f->shape->width;
     plan *p = &f->plan;
     value x = fixture_input(f, width, false, make_unrounded);
-    value near = op_project(p, matrices(f, TYPE_Q8_0, width, width, 1), x);
+    value near = op_project(p, matrix(f, TYPE_Q8_0, width, width), x);
     for (int i = 0; i < 3; i++)
         near = op_norm(p, (norm_op){vector(f, width, 1, 0.2F), eps}, near);
     fixture_check(f, "near", near, MATCH_CHAIN);
-    fixture_check(f, "far", op_project(p, matrices(f, TYPE_F16, width, 70, 1), x), MATCH_PRODUCT);
+    fixture_check(f, "far", op_project(p, matrix(f, TYPE_F16, width, 70), x), MATCH_PRODUCT);
 }
 
 static void project(fixture *f)
 {
     value x = fixture_input(f, f->shape->width, false, make_normal);
-    op_project(&f->plan, matrices(f, TYPE_F32, f->shape->width, 4, 1), x);
+    op_project(&f->plan, matrix(f, TYPE_F32, f->shape->width, 4), x);
 }
 
 /* The device's second run, with the rows cut into other steps, has the threads in reverse order. */
@@ -143,7 +175,8 @@ static void judge(const test_case *test)
                   fixture_build(&f, test, &err),
               &err);
     judge_steps(&f, false, exact, metal);
-    judge_steps(&f, true, exact, metal);
+    if (!f.sees_step)
+        judge_steps(&f, true, exact, metal);
     exact->api->close(exact);
     metal->api->close(metal);
     fixture_free(&f);
@@ -165,13 +198,14 @@ static void tiny_cases_match_in_both_thread_orders(void **state)
 
 /* Three rows of each, and no deeper than the second round of the selection: the rest of the
  * selftest takes minutes here. */
-static void flash_cases_match_in_both_thread_orders(void **state)
+static void real_cases_match_in_both_thread_orders(void **state)
 {
     (void)state;
     int n = 0;
     for (size_t i = 0; i < n_test_cases; i++) {
         test_case shortened = test_cases[i];
-        if (strcmp(shortened.shape->name, "flash") != 0)
+        if (strcmp(shortened.shape->name, "flash") != 0 &&
+            strcmp(shortened.shape->name, "glm") != 0)
             continue;
         shortened.max_rows = MIN_OF(shortened.max_rows ? shortened.max_rows : 3, 3);
         shortened.start = MIN_OF(shortened.start, 70001);
@@ -197,7 +231,10 @@ static void other_shapes_match_the_exact_path(void **state)
         {"rows of 1024", compress, SHAPE(.width = 1024), TYPE_F32, ROW_FP8, 3, 60},
         {"float rows", compress, SHAPE(.width = 80), TYPE_F32, ROW_F32, 3, 60},
         {"mixed experts", mixed_experts, SHAPE(.width = 256), TYPE_F32, 0, 0, 20},
-        {"quantised fn", hyper_connection, SHAPE(.width = 384), TYPE_IQ2_XXS, 0, 0, 20},
+        {"all tables", all_tables, SHAPE(.width = 256), TYPE_F32, 0, 0, 20},
+        {"far parts", many_experts, SHAPE(.width = 32), TYPE_F32, false, 0, 40},
+        {"far experts", many_experts, SHAPE(.width = 32), TYPE_F32, true, 0, 40},
+        {"quantised fn", hyper_connection, SHAPE(.width = 384), TYPE_IQ2_S, 0, 0, 20},
         {"distant projections", distant_projections, SHAPE(.width = 256), TYPE_F32, 0, 0, 20},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
@@ -231,9 +268,9 @@ static void other_shapes_without_a_kernel_are_refused_by_their_rule(void **state
 {
     (void)state;
     const test_case cases[] = {
-        {"multiple of 256", project, SHAPE(.width = 320), TYPE_F32, 0, 0, 0},
+        {"multiple of 32", project, SHAPE(.width = 336), TYPE_F32, 0, 0, 0},
         {"up to 1024", attend, SHAPE(.width = 1088, .n_heads = 1), TYPE_F32, ROW_FP8, 0, 0},
-        {"FP8 or float32", attend, SHAPE(.width = 128, .n_heads = 1), TYPE_F32, ROW_FP4, 0, 0},
+        {"must not be FP4", attend, SHAPE(.width = 128, .n_heads = 1), TYPE_F32, ROW_FP4, 0, 0},
         {"128 values", compress, SHAPE(.width = 256), TYPE_F32, ROW_FP4, 0, 0},
         {"multiple of 128", hyper_connection, SHAPE(.width = 64), TYPE_F32, 0, 0, 0},
     };
@@ -243,7 +280,7 @@ static void other_shapes_without_a_kernel_are_refused_by_their_rule(void **state
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         fixture f = {0};
         backend_needs needs;
-        backend_limits limits = {DECODE_ROWS, DECODE_ROWS, 1, 1, PAGE_TOKENS};
+        backend_limits limits = smallest_limits;
         assert_ok(fixture_build(&f, &cases[i], &err), &err);
         assert_false(metal->api->measure(metal, &f.plan, &limits, &needs, &err));
         assert_int_equal(err.code, ERR_UNSUPPORTED);
@@ -253,14 +290,14 @@ static void other_shapes_without_a_kernel_are_refused_by_their_rule(void **state
     metal->api->close(metal);
 }
 
-/* An argument such as "flash*" chooses tests, so that two processes can share them. */
+/* An argument such as "real*" chooses tests, so that two processes can share them. */
 int main(int argc, char **argv)
 {
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tiny_cases_match_in_both_thread_orders),
-        cmocka_unit_test(flash_cases_match_in_both_thread_orders),
+        cmocka_unit_test(real_cases_match_in_both_thread_orders),
         cmocka_unit_test(other_shapes_match_the_exact_path),
         cmocka_unit_test(other_steps_match_when_cut_into_batches_of_rows),
         cmocka_unit_test(other_shapes_without_a_kernel_are_refused_by_their_rule),

@@ -17,7 +17,8 @@ enum {
     WIDE_GROUP = 256,
     PIECE = 16, /* weights and cache rows are decoded this many values at a time */
 
-    SIMD_ROWS = 4, /* matrix rows that one SIMD group multiplies by a vector */
+    SIMD_ROWS = 4,  /* matrix rows that a team of lanes multiplies by a vector */
+    LEAST_TEAM = 4, /* lanes that share them, where they are short */
     MAX_TOKEN_TILE = 4,
     MAX_SEGMENTS = 8,
     MAX_EXPERTS = 1024,
@@ -38,23 +39,37 @@ enum {
     VECTOR_HEADS = 8,  /* heads in a threadgroup of attend_vector */
     MATRIX_HEADS = 16, /* and of attend_matrix */
     MATRIX_MAX_WIDTH = 512,
+    MAX_KEY_WIDTH = 64, /* of the rotary key after a latent */
 
     INDEX_WIDTH = 128,
     INDEX_MAX_HEADS = 64,
-    SELECT_CHUNK = 8192, /* scores that one threadgroup ranks, when there are many */
 
     ARGMAX_CHUNK = 4096,
 };
 
 /* The constants buffer starts with the decoding tables; these are offsets in bytes. */
 enum {
-    TABLE_FP4 = 0,        /* 16 floats */
-    TABLE_IQ2_SIGNS = 64, /* 128 words; for signs s with their parity bit, (s | s << 15) << 9 */
-    TABLE_IQ2_GRID = 576, /* 256 times 8 half floats */
-    TABLES_END = 4672,
+    TABLE_FP4 = 0,     /* 16 floats */
+    TABLE_IQ4 = 64,    /* 16 floats */
+    TABLE_SIGNS = 128, /* 128 words: SPREAD_SIGNS of seven signs and their parity bit */
+    TABLE_GRIDS = 640,
 };
 
-/* Indices of the function constants, which are all uint. A `types` value has bit type % 32 set for
+#define TYPE_BIT(type) (1U << (type) % 32)
+/* Shifted left by 6 - 2 i, the word has signs 2 i and 2 i + 1 where two half floats keep theirs. */
+#define SPREAD_SIGNS(signs) (((signs) | (signs) << 15) << 9)
+
+/* The grids of a set of types lie in the order of their bits. They hold half floats, but for the
+ * two largest: those keep bits 4 to 11 of the half float GRID_BYTE_UNIT times smaller. */
+#define GRID_BYTES(types)                                                                          \
+    (((types) >> TYPE_IQ2_XXS & 1) * 4096 + ((types) >> TYPE_IQ2_XS & 1) * 4096 +                  \
+     ((types) >> TYPE_IQ3_XXS & 1) * 2048 + ((types) >> TYPE_IQ3_S & 1) * 4096 +                   \
+     ((types) >> TYPE_IQ2_S & 1) * 8192)
+#define GRID_AT(types, type) (TABLE_GRIDS + GRID_BYTES((types) & (TYPE_BIT(type) - 1)))
+#define GRID_BYTE_UNIT 131072.0F
+#define ALL_TYPES 0xffffffffU
+
+/* Indices of the function constants, which are all uint. A `types` value has the TYPE_BIT of
  * each weight type that the pipeline must handle. They are macros because a name in Metal's
  * function_constant attribute has another meaning. */
 #define MATVEC_TYPES 0
@@ -70,8 +85,10 @@ enum {
 #define ATTEND_ROTARY 1
 #define ATTEND_WINDOW_FORMAT 2
 #define ATTEND_COMPRESSED_FORMAT 3
+#define ATTEND_LATENT 4
+#define INDEX_KEY_FORMAT 0
 #define EMBED_TYPE 0
-#define N_FUNCTION_CONSTANTS 4
+#define N_FUNCTION_CONSTANTS 5
 
 typedef struct {
     int32_t slot;
@@ -101,12 +118,13 @@ typedef struct {
 typedef struct {
     matrix_args weights;
     uint32_t out_at;
-    uint32_t n_splits; /* SIMD groups that share each row: 1, 2 or 4 */
+    uint32_t team_bits; /* 2^this lanes share each row: from LEAST_TEAM to NARROW_GROUP */
     uint32_t first_block, end_block;
 } matvec_segment;
 
 typedef struct {
     uint32_t n_tokens, n_columns, n_groups;
+    uint32_t run_width; /* of a group's input */
     matvec_segment segments[MAX_SEGMENTS];
 } matvec_args;
 
@@ -115,54 +133,69 @@ typedef struct {
     float limit;
 } swiglu_args;
 
-/* A row's experts are numbered in slots: the shared one first, if there is one. */
+/* The experts that an op's tensors hold. */
 typedef struct {
-    uint32_t n_shared, n_routed, has_addend;
+    uint32_t first, n_matrices;
+    uint32_t makes_parts; /* it has no addend */
+} held_experts;
+
+/* Each row chooses `n_shared` (0 or 1) and `n_routed` experts. Choices are numbered through the
+ * step: first all of the shared expert, then the others row by row. */
+typedef struct {
+    held_experts held;
+    uint32_t n_tokens, n_shared, n_routed;
     uint32_t n_inputs, n_outputs, hidden_stride;
     swiglu_args shared, routed;
 } experts_args;
 
 typedef struct {
     matrix_args weights, up;
-    uint32_t n_tokens, n_columns, n_groups;
+    uint32_t n_tokens, n_columns, n_groups, run_width;
     uint32_t choices_per_input; /* routed: choice c reads input row c / this */
     float limit;
 } matmul_args;
 
-/* Up to MATMUL_TILE choices of one expert. A choice is row * n_used + k. */
+/* Up to MATMUL_TILE choices of one expert, or of those that the tensors lack. A choice is
+ * row * n_used + k. */
 typedef struct {
-    uint32_t expert, first, n_choices;
+    int32_t matrix;
+    uint32_t first, n_choices;
 } expert_tile;
 
 typedef struct {
-    uint32_t n_choices, n_experts, n_tiles;
+    held_experts held;
+    uint32_t n_choices, n_tiles;
 } grouping_args;
 
 typedef struct {
-    uint32_t width, n_used, has_addend;
-} combine_args;
+    uint32_t width, n_runs, has_base, out_stride;
+    float factor;
+} sum_args;
 
 typedef struct {
-    uint32_t n_experts, n_used, has_table, has_bias, bias_at;
+    uint32_t n_experts, n_used, has_table, has_bias, bias_at, by_sigmoid;
     float scale;
 } route_args;
 
 typedef struct {
     uint32_t n_tokens, width;
     matrix_args fn;
-    uint32_t scale_at, base_at, norm_at, n_rounds;
+    uint32_t scale_at, base_at, n_rounds;
+    uint32_t norm_at; /* 0 for none */
     float eps, hc_eps;
 } hyper_args;
 
-enum { JOB_NORM, JOB_KV_STORE, JOB_COMPRESS };
+enum { JOB_NORM, JOB_KV_STORE, JOB_COMPRESS, JOB_ROW_STORE };
 
 typedef struct {
     ring_args ring;
     paged_args pages;
     rope_args rope;
-    uint32_t kind, width, format, overlap;
-    uint32_t in_at, scores_at, out_at, norm_at, ape_at;
+    uint32_t kind, width, format, in_at, norm_at;
     float eps;
+    uint32_t out_at, n_addends, addends_at, sum_at; /* a norm, and the addition before it */
+    uint32_t overlap, scores_at, ape_at;            /* a compressor */
+    uint32_t n_normed, first_rotary, bias_at;       /* any cache row; a bias of 0 is none */
 } row_job;
 
 typedef struct {
@@ -177,15 +210,20 @@ typedef struct {
 } ring_copy_args;
 
 typedef struct {
+    ring_args ring;
+    uint32_t width, first_row;
+} memory_args;
+
+typedef struct {
     rope_args rope;
-    uint32_t n_heads;
+    uint32_t n_heads, is_plain;
 } index_query_args;
 
 typedef struct {
     paged_args keys;
     uint32_t first_row, n_heads, top_k;
     uint32_t keys_per_group, score_stride, candidate_stride;
-    uint32_t in_two_rounds;
+    uint32_t chunk_keys; /* that one threadgroup ranks in the first round; 0 for one round */
 } select_args;
 
 typedef struct {
@@ -194,12 +232,14 @@ typedef struct {
     rope_args rope;
     uint32_t first_row, n_heads, window_tokens;
     uint32_t top_k; /* 0 for no selection */
-    uint32_t n_splits, sinks_at;
-    float eps;
+    uint32_t n_splits, leaves_partials, sinks_at;
+    uint32_t rows_ahead;    /* a window runs on to its sequence's last row below this */
+    uint32_t rotary_stride; /* the width of a head whose end is a latent query's rotary part */
+    float eps, scale;
 } attend_args;
 
 typedef struct {
-    uint32_t width, row_bytes, n_copies;
+    uint32_t width, row_bytes, n_copies, takes_earlier;
 } embed_args;
 
 #endif

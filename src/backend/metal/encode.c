@@ -28,14 +28,15 @@ static void encode_embed(encoder *e, const stage *s)
 {
     const op *o = s->ops[0];
     const tensor *table = o->embed.table;
-    embed_args args = {table->n_columns, table->row_bytes, o->embed.n_copies};
-    launch(e, &(dispatch){.kernel = {"ends", "embed_rows", {[EMBED_TYPE] = table->type}},
-                          ARGUMENTS(args),
-                          .buffers = {constants_of(e), buffer_of(e, BUFFER_ROWS),
-                                      matrix_of(e, table), value_of(e, o->out[0])},
-                          .table_bytes = table_bytes_for(type_bit(table->type)),
-                          .groups = {DIV_UP(args.width, PIECE * SIMD_LANES), e->n_rows},
-                          .n_threads = SIMD_LANES});
+    embed_args args = {table->n_columns, table->row_bytes, o->embed.n_copies, o->in[0] != NO_VALUE};
+    launch(e,
+           &(dispatch){.kernel = {"ends", "embed_rows", {[EMBED_TYPE] = table->type}},
+                       ARGUMENTS(args),
+                       .buffers = {constants_of(e), buffer_of(e, BUFFER_ROWS), matrix_of(e, table),
+                                   value_of(e, o->in[0]), value_of(e, o->out[0])},
+                       .table_bytes = table_bytes_for(TYPE_BIT(table->type)),
+                       .groups = {DIV_UP(args.width, PIECE * SIMD_LANES), rows_of(e, o)},
+                       .n_threads = SIMD_LANES});
 }
 
 static void encode_hyper(encoder *e, const stage *s)
@@ -67,7 +68,7 @@ static void encode_hyper(encoder *e, const stage *s)
                                       value_of(e, first->in[1]), value_of(e, first->in[2]),
                                       value_of(e, first->out[0]),
                                       matrix_of(e, pre ? pre->fn : NULL), sums},
-                          .table_bytes = table_bytes_for(type_bit(args.fn.type)),
+                          .table_bytes = table_bytes_for(TYPE_BIT(args.fn.type)),
                           .groups = {n_slices, DIV_UP(n_rows, HC_TOKENS)},
                           .n_threads = WIDE_GROUP});
     if (!pre)
@@ -89,6 +90,7 @@ static void encode_route(encoder *e, const stage *s)
                        .has_table = o->route.table != NULL,
                        .has_bias = o->route.bias != NULL,
                        .bias_at = vector_at(e, o->route.bias),
+                       .by_sigmoid = o->route.sigmoid,
                        .scale = o->route.scale};
     launch(e, &(dispatch){.kernel = {"routing", "route_rows"},
                           ARGUMENTS(args),
@@ -103,12 +105,47 @@ static void encode_gather(encoder *e, const stage *s)
 {
     const op *o = s->ops[0];
     uint32_t width = width_of(e, o->in[0]);
-    launch(e, &(dispatch){.kernel = {"ends", "gather_rows"},
+    launch(e, &(dispatch){.kernel = {"moves", "gather_rows"},
                           ARGUMENTS(width),
                           .buffers = {buffer_of(e, BUFFER_OUTPUTS), value_of(e, o->in[0]),
                                       value_of(e, o->out[0])},
                           .groups = {DIV_UP(width, WIDE_GROUP), e->n_outputs},
                           .n_threads = WIDE_GROUP});
+}
+
+void sum_runs(encoder *e, sum_args args, binding base, binding runs, binding out, int n_rows)
+{
+    launch(e, &(dispatch){.kernel = {"moves", "sum_runs"},
+                          ARGUMENTS(args),
+                          .buffers = {base, runs, out},
+                          .groups = {DIV_UP(args.width, WIDE_GROUP), n_rows},
+                          .n_threads = WIDE_GROUP});
+}
+
+static void encode_add(encoder *e, const stage *s)
+{
+    const op *o = s->ops[0];
+    int width = width_of(e, o->out[0]);
+    if (s->n_ops > 1)
+        encode_row_jobs(e, s);
+    else
+        sum_runs(e, (sum_args){width, width_of(e, o->in[1]) / width, true, width, 1},
+                 value_of(e, o->in[0]), value_of(e, o->in[1]), value_of(e, o->out[0]),
+                 rows_of(e, o));
+}
+
+static void encode_join(encoder *e, const stage *s)
+{
+    const op *o = s->ops[0];
+    sum_args args = {.n_runs = o->join.n_runs,
+                     .out_stride = width_of(e, o->out[0]),
+                     .factor = 1 / (float)o->join.n_runs};
+    binding out = value_of(e, o->out[0]);
+    for (int i = 0; i < OP_MAX_INPUTS && o->in[i]; i++) {
+        args.width = width_of(e, o->in[i]) / o->join.n_runs;
+        sum_runs(e, args, value_of(e, NO_VALUE), value_of(e, o->in[i]), out, rows_of(e, o));
+        out = after_words(out, args.width);
+    }
 }
 
 static void encode_argmax(encoder *e, const stage *s)
@@ -148,12 +185,18 @@ static void encode_stage(encoder *e, const stage *s)
         [OP_EXPERTS] = encode_experts,
         [OP_GATHER] = encode_gather,
         [OP_ARGMAX] = encode_argmax,
+        [OP_ADD] = encode_add,
+        [OP_JOIN] = encode_join,
+        [OP_ROW_STORE] = encode_row_jobs,
+        [OP_LATENT_ATTEND] = encode_attend,
+        [OP_REMEMBER] = encode_memory,
+        [OP_RECALL] = encode_memory,
     };
     bool any_needed = false;
     for (int i = 0; i < s->n_ops; i++)
         any_needed |= is_needed(e, s->ops[i]);
     e->work_bytes = 0;
-    if (any_needed && s->ops[0]->kind != OP_INPUT && rows_of(e, s->ops[0]) > 0)
+    if (any_needed && encoders[s->ops[0]->kind] && rows_of(e, s->ops[0]) > 0)
         encoders[s->ops[0]->kind](e, s);
 }
 
@@ -169,6 +212,9 @@ bool encode_step(encoder *e)
 {
     const schedule *order = &e->program->schedule;
     for (const stage *s = order->stages; !e->failed && s < order->stages + order->n_stages; s++) {
+        ptrdiff_t index = s->ops[0] - e->program->plan->ops;
+        if (index < e->first_op || index >= e->end_op)
+            continue;
         if (!e->op_seconds)
             encode_stage(e, s);
         for (int i = 0; e->op_seconds && i < s->n_ops; i++)

@@ -4,6 +4,7 @@
 #define RORQUAL_BACKEND_METAL_ENCODE_H
 
 #include "backend/metal/schedule.h"
+#include "backend/metal/tables.h"
 #include "backend/metal/weights.h"
 
 typedef enum {
@@ -24,6 +25,7 @@ typedef struct {
     schedule schedule;
     weight_map weights;
     int pages_per_slot;
+    int most_experts; /* that the rows of one step can choose between them */
     uint64_t buffer_bytes[BUFFER_COUNT];
     obj buffers[BUFFER_COUNT];
 } program;
@@ -36,6 +38,7 @@ typedef struct {
     encode_purpose purpose;
     bool prefill;
     int n_rows, n_outputs;
+    int first_op, end_op;
     int last_position;  /* the highest in the step */
     step_row first_row; /* for prefill */
     double *op_seconds;
@@ -95,7 +98,7 @@ static inline int width_of(const encoder *e, value v)
 
 static inline int rows_of(const encoder *e, const op *o)
 {
-    return op_is_per_output(e->program->plan, o) ? e->n_outputs : e->n_rows;
+    return works_on_outputs(e->program->plan, o) ? e->n_outputs : e->n_rows;
 }
 
 static inline bool is_needed(const encoder *e, const op *o)
@@ -104,15 +107,9 @@ static inline bool is_needed(const encoder *e, const op *o)
            e->program->schedule.first_needed_position[o - e->program->plan->ops];
 }
 
-static inline uint32_t type_bit(tensor_type type)
+static inline binding after_words(binding b, uint64_t n_words)
 {
-    return 1U << type % 32;
-}
-
-/* The threadgroup memory that the decoding tables of these types take; never none. */
-static inline int table_bytes_for(uint32_t types)
-{
-    return types & type_bit(TYPE_IQ2_XXS) ? TABLES_END : TABLE_IQ2_SIGNS;
+    return (binding){b.buffer, b.offset + n_words * sizeof(uint32_t)};
 }
 
 static inline matrix_args matrix_args_of(const tensor *t, int n_groups)
@@ -120,9 +117,17 @@ static inline matrix_args matrix_args_of(const tensor *t, int n_groups)
     return (matrix_args){t->type, (uint32_t)t->row_bytes, (uint32_t)(t->n_rows / n_groups)};
 }
 
+ring_args ring_args_of(const encoder *e, const ring_cache *ring);
+paged_args paged_args_of(const encoder *e, const paged_cache *cache);
+/* In prefill, the long window that stands in for it. */
+ring_args window_in_use(const encoder *e, const ring_cache *window);
+
+void sum_runs(encoder *e, sum_args args, binding base, binding runs, binding out, int n_rows);
+
 void encode_projections(encoder *e, const stage *s);
 void encode_experts(encoder *e, const stage *s);
 void encode_row_jobs(encoder *e, const stage *s);
+void encode_memory(encoder *e, const stage *s);
 void encode_index_query(encoder *e, const stage *s);
 void encode_index_select(encoder *e, const stage *s);
 void encode_attend(encoder *e, const stage *s);

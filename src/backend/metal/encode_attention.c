@@ -1,146 +1,25 @@
-/* The ops that touch the caches: window rows, compressors, the indexer and attention. */
+/* The ops that read the caches: the indexer and attention. */
 #include "backend/metal/encode.h"
 
 #include "base/util.h"
 
+#include <math.h>
+
 /* Work that grows with the context is done for a batch of rows at a time, within these. */
 static const uint64_t BATCH_BYTES = 64 << 20;
 static const double BATCH_MULTIPLY_ADDS = 1e11;
-
-static ring_args ring_args_of(const encoder *e, const ring_cache *ring)
-{
-    return (ring_args){ring->offset, e->program->plan->ring_bytes, ring->capacity,
-                       ring->row.size_bytes};
-}
-
-static paged_args paged_args_of(const encoder *e, const paged_cache *cache)
-{
-    return (paged_args){.offset = cache->offset,
-                        .page_bytes = e->program->plan->page_bytes,
-                        .row_bytes = cache->row.size_bytes,
-                        .ratio = cache->ratio,
-                        .rows_per_page = cache->ratio ? PAGE_TOKENS / cache->ratio : 1,
-                        .pages_per_slot = e->program->pages_per_slot};
-}
 
 static int most_visible(const encoder *e, const paged_cache *cache)
 {
     return cache->ratio ? (e->last_position + 1) / cache->ratio : 0;
 }
 
-/* A prefill step works in a ring that is long enough for it and its history, so the kernels see no
- * difference. Rows are copied in before the step's own are stored, and out again after. */
-static int long_capacity(const program *g, const ring_cache *window)
-{
-    return window->history + g->limits.n_rows;
-}
-
-uint64_t long_window_bytes(const program *g, const op *end)
-{
-    uint64_t size_bytes = 0;
-    for (const op *o = g->plan->ops; o < end; o++)
-        if (o->kind == OP_KV_STORE)
-            size_bytes +=
-                (uint64_t)long_capacity(g, &o->kv_store.window) * o->kv_store.window.row.size_bytes;
-    return size_bytes;
-}
-
-static ring_args window_in_use(const encoder *e, const ring_cache *window)
-{
-    const program *g = e->program;
-    for (const op *o = g->plan->ops; e->prefill && o < g->plan->ops + g->plan->n_ops; o++)
-        if (o->kind == OP_KV_STORE && o->kv_store.window.offset == window->offset)
-            return (ring_args){.offset = (uint64_t)g->limits.n_slots * g->plan->ring_bytes +
-                                         long_window_bytes(g, o),
-                               .capacity = long_capacity(g, window),
-                               .row_bytes = window->row.size_bytes};
-    return ring_args_of(e, window);
-}
-
-static void copy_windows(encoder *e, const stage *s, bool inwards)
-{
-    for (int i = 0; i < s->n_ops; i++) {
-        if (s->ops[i]->kind != OP_KV_STORE)
-            continue;
-        const ring_cache *window = &s->ops[i]->kv_store.window;
-        int start = e->first_row.position;
-        int n = inwards ? MIN_OF(start, window->history) : MIN_OF(e->n_rows, window->capacity);
-        ring_copy_args args = {.from = inwards ? ring_args_of(e, window) : window_in_use(e, window),
-                               .to = inwards ? window_in_use(e, window) : ring_args_of(e, window),
-                               .slot = e->first_row.slot,
-                               .first_position = (inwards ? start : start + e->n_rows) - n};
-        if (n > 0)
-            launch(e, &(dispatch){.kernel = {"rows", "copy_ring_rows"},
-                                  ARGUMENTS(args),
-                                  .buffers = {buffer_of(e, BUFFER_RINGS)},
-                                  .groups = {n},
-                                  .n_threads = SIMD_LANES});
-    }
-}
-
-static row_job job_of(const encoder *e, const op *o)
-{
-    const norm_op *norm = &o->norm;
-    row_job job = {
-        .kind = JOB_NORM, .in_at = value_at(e, o->in[0]), .out_at = value_at(e, o->out[0])};
-    if (o->kind == OP_KV_STORE) {
-        norm = &o->kv_store.norm;
-        job.kind = JOB_KV_STORE;
-        job.ring = window_in_use(e, &o->kv_store.window);
-        job.rope = weights_rope(e->program->plan, o->kv_store.rope);
-        job.format = o->kv_store.window.row.format;
-    } else if (o->kind == OP_COMPRESS) {
-        norm = &o->compress.norm;
-        job.kind = JOB_COMPRESS;
-        job.ring = ring_args_of(e, &o->compress.pending);
-        job.pages = paged_args_of(e, &o->compress.rows);
-        job.rope = weights_rope(e->program->plan, o->compress.rope);
-        job.format = o->compress.rows.row.format;
-        job.overlap = o->compress.overlap;
-        job.scores_at = value_at(e, o->in[1]);
-        job.ape_at = vector_at(e, o->compress.ape);
-    }
-    job.width = norm->weight->n_columns;
-    job.norm_at = vector_at(e, norm->weight);
-    job.eps = norm->eps;
-    return job;
-}
-
-void encode_row_jobs(encoder *e, const stage *s)
-{
-    rows_args args = {.n_rows = rows_of(e, s->ops[0]), .makes_rows = true};
-    bool compresses = false;
-    for (int i = 0; i < s->n_ops; i++) {
-        args.jobs[i] = job_of(e, s->ops[i]);
-        compresses |= s->ops[i]->kind == OP_COMPRESS;
-    }
-    dispatch d = {.kernel = {"rows", "run_row_jobs"},
-                  ARGUMENTS(args),
-                  .buffers = {constants_of(e), buffer_of(e, BUFFER_ROWS),
-                              buffer_of(e, BUFFER_PAGE_TABLE), buffer_of(e, BUFFER_VALUES),
-                              buffer_of(e, BUFFER_RINGS), buffer_of(e, BUFFER_PAGES)},
-                  .groups = {args.n_rows, s->n_ops},
-                  .n_threads = WIDE_GROUP};
-    if (!e->prefill) {
-        args.saves_pending = true;
-        launch(e, &d);
-        return;
-    }
-    copy_windows(e, s, true);
-    launch(e, &d);
-    copy_windows(e, s, false);
-    args.makes_rows = false;
-    args.saves_pending = true;
-    if (compresses)
-        launch(e, &d);
-}
-
 void encode_index_query(encoder *e, const stage *s)
 {
     const op *o = s->ops[0];
     index_query_args args = {weights_rope(e->program->plan, o->index_query.rope),
-                             o->index_query.n_heads};
-    launch(e, &(dispatch){.kernel = {"indexer", "round_index_queries"},
+                             o->index_query.n_heads, o->index_query.plain};
+    launch(e, &(dispatch){.kernel = {"indexer", "make_index_queries"},
                           ARGUMENTS(args),
                           .buffers = {constants_of(e), buffer_of(e, BUFFER_ROWS),
                                       value_of(e, o->in[0]), value_of(e, o->out[0])},
@@ -165,9 +44,12 @@ static row_batch take_batch(encoder *e, uint64_t row_bytes, double row_multiply_
     return (row_batch){take_work(e, size_bytes), (int)n_rows};
 }
 
-static binding after_rows(binding b, int n_rows, uint32_t row_words)
+/* Long lists are ranked in chunks, and then the winners of all chunks by one threadgroup. The two
+ * rounds take equally long with sqrt(n_keys / top_k) chunks. */
+static int count_chunks(int n_keys, int top_k)
 {
-    return (binding){b.buffer, b.offset + (uint64_t)n_rows * row_words * sizeof(uint32_t)};
+    enum { LEAST_CHUNK = 8192 };
+    return MIN_OF(DIV_UP(n_keys, LEAST_CHUNK), (int)sqrt((double)n_keys / top_k) + 1);
 }
 
 void encode_index_select(encoder *e, const stage *s)
@@ -175,7 +57,7 @@ void encode_index_select(encoder *e, const stage *s)
     const op *o = s->ops[0];
     const index_select_op *select = &o->index_select;
     int n_keys = most_visible(e, &select->keys);
-    int n_chunks = DIV_UP(n_keys, SELECT_CHUNK);
+    int n_chunks = count_chunks(n_keys, select->top_k);
     bool has_choice = n_keys > select->top_k;
     /* A decode step needs many threadgroups from few rows; prefill, few loads of the queries. */
     select_args args = {.keys = paged_args_of(e, &select->keys),
@@ -186,20 +68,22 @@ void encode_index_select(encoder *e, const stage *s)
                                                          : 2 * ROW_TILE,
                         .score_stride = n_keys + 1,
                         .candidate_stride = n_chunks * select->top_k,
-                        .in_two_rounds = n_chunks > 2};
+                        .chunk_keys = n_chunks > 2 ? DIV_UP(n_keys, n_chunks) : 0};
     double row_work = (double)args.score_stride * select->n_heads * INDEX_WIDTH;
     row_batch batch =
         take_batch(e, (args.score_stride + 2ULL * args.candidate_stride) * sizeof(float), row_work);
     binding scores = batch.work;
-    binding best_scores = after_rows(scores, batch.n_rows, args.score_stride);
-    binding candidates = after_rows(best_scores, batch.n_rows, args.candidate_stride);
+    binding best_scores = after_words(scores, (uint64_t)batch.n_rows * args.score_stride);
+    binding candidates = after_words(best_scores, (uint64_t)batch.n_rows * args.candidate_stride);
     binding rows = buffer_of(e, BUFFER_ROWS);
     for (int first = 0; first < e->n_rows; first += batch.n_rows) {
         int n_rows = MIN_OF(batch.n_rows, e->n_rows - first);
         args.first_row = first;
         if (has_choice)
             launch(e,
-                   &(dispatch){.kernel = {"indexer", "score_keys"},
+                   &(dispatch){.kernel = {"indexer",
+                                          "score_keys",
+                                          {[INDEX_KEY_FORMAT] = select->keys.row.format}},
                                ARGUMENTS(args),
                                .buffers = {constants_of(e), rows, buffer_of(e, BUFFER_PAGE_TABLE),
                                            buffer_of(e, BUFFER_PAGES), value_of(e, o->in[0]),
@@ -207,7 +91,7 @@ void encode_index_select(encoder *e, const stage *s)
                                .groups = {n_rows, DIV_UP(n_keys, args.keys_per_group)},
                                .n_threads = NARROW_GROUP,
                                .multiply_adds = n_rows * row_work});
-        if (args.in_two_rounds)
+        if (args.chunk_keys)
             launch(e, &(dispatch){.kernel = {"indexer", "select_candidates"},
                                   ARGUMENTS(args),
                                   .buffers = {rows, scores, best_scores, candidates},
@@ -215,71 +99,105 @@ void encode_index_select(encoder *e, const stage *s)
                                   .n_threads = WIDE_GROUP});
         launch(e, &(dispatch){.kernel = {"indexer", "select_keys"},
                               ARGUMENTS(args),
-                              .buffers = {rows, args.in_two_rounds ? best_scores : scores,
-                                          args.in_two_rounds ? candidates : scores,
+                              .buffers = {rows, args.chunk_keys ? best_scores : scores,
+                                          args.chunk_keys ? candidates : scores,
                                           value_of(e, o->out[0])},
                               .groups = {n_rows},
                               .n_threads = WIDE_GROUP});
     }
 }
 
-static kernel_choice attention_kernel(const encoder *e, const attend_op *a, const char *name)
+typedef struct {
+    attend_args args;
+    kernel_choice kernel; /* without a name */
+    const paged_cache *rows;
+    int most_splits;
+    bool by_matrix;
+} attention;
+
+static attention windowed_attention(const encoder *e, const attend_op *a)
 {
     const row_layout *window = &a->window.row;
-    return (kernel_choice){"attention",
-                           name,
-                           {[ATTEND_WIDTH] = window->width,
-                            [ATTEND_ROTARY] = 2 * e->program->plan->ropes[a->rope].n_pairs,
-                            [ATTEND_WINDOW_FORMAT] = window->format,
-                            [ATTEND_COMPRESSED_FORMAT] =
-                                a->compressed.ratio ? a->compressed.row.format : window->format}};
+    rope_args rope = weights_rope(e->program->plan, a->rope);
+    return (attention){
+        .args = {.window = window_in_use(e, &a->window),
+                 .rope = rope,
+                 .n_heads = a->n_heads,
+                 .window_tokens = a->window.history + 1,
+                 .sinks_at = vector_at(e, a->sinks),
+                 .rows_ahead = a->sees_ahead && !e->prefill ? e->n_rows : 0,
+                 .eps = a->eps,
+                 .scale = 1 / sqrtf((float)window->width)},
+        .kernel.constants = {[ATTEND_WIDTH] = window->width,
+                             [ATTEND_ROTARY] = 2 * rope.n_pairs,
+                             [ATTEND_WINDOW_FORMAT] = window->format,
+                             [ATTEND_COMPRESSED_FORMAT] =
+                                 a->compressed.ratio ? a->compressed.row.format : window->format},
+        .rows = &a->compressed,
+        .most_splits = MAX_SPLITS,
+        .by_matrix = e->prefill && window->width <= MATRIX_MAX_WIDTH};
+}
+
+/* With more splits, the partial sums of 64 heads would be more bytes than their 2048 rows. */
+static attention latent_attention(const encoder *e, const op *o)
+{
+    const latent_attend_op *a = &o->latent_attend;
+    rope_args rope = weights_rope(e->program->plan, a->rope);
+    return (attention){.args = {.rope = rope,
+                                .n_heads = a->n_heads,
+                                .rotary_stride = width_of(e, o->in[2]) / a->n_heads,
+                                .scale = a->scale},
+                       .kernel.constants = {[ATTEND_WIDTH] = width_of(e, o->in[0]) / a->n_heads,
+                                            [ATTEND_ROTARY] = 2 * rope.n_pairs,
+                                            [ATTEND_COMPRESSED_FORMAT] = ROW_F16,
+                                            [ATTEND_LATENT] = true},
+                       .rows = &a->rows,
+                       .most_splits = MAX_SPLITS / 2,
+                       .by_matrix = true};
 }
 
 void encode_attend(encoder *e, const stage *s)
 {
     const op *o = s->ops[0];
-    const attend_op *a = &o->attend;
-    int width = a->window.row.width;
-    attend_args args = {.window = window_in_use(e, &a->window),
-                        .compressed = paged_args_of(e, &a->compressed),
-                        .rope = weights_rope(e->program->plan, a->rope),
-                        .n_heads = a->n_heads,
-                        .window_tokens = a->window.history + 1,
-                        .top_k = width_of(e, o->in[1]),
-                        .sinks_at = vector_at(e, a->sinks),
-                        .eps = a->eps};
-    uint32_t n_compressed = most_visible(e, &a->compressed);
-    int n_tiles = DIV_UP(MIN_OF(args.window_tokens, e->last_position + 1U), ROW_TILE) +
-                  DIV_UP(args.top_k ? MIN_OF(n_compressed, args.top_k) : n_compressed, ROW_TILE);
-    /* Up to MAX_SPLITS, a split is one tile whatever the other rows need. */
-    args.n_splits = e->prefill ? 1 : MIN_OF(n_tiles, MAX_SPLITS);
-    bool by_matrix = e->prefill && width <= MATRIX_MAX_WIDTH;
-    double row_work = 2.0 * n_tiles * ROW_TILE * a->n_heads * width;
-    uint64_t partial_bytes = (uint64_t)a->n_heads * args.n_splits * (width + 4) * sizeof(float);
-    row_batch batch = take_batch(e, by_matrix ? 0 : partial_bytes, row_work);
+    attention a = o->kind == OP_ATTEND ? windowed_attention(e, &o->attend) : latent_attention(e, o);
+    attend_args *args = &a.args;
+    int width = (int)a.kernel.constants[ATTEND_WIDTH];
+    args->compressed = paged_args_of(e, a.rows);
+    args->top_k = width_of(e, o->in[1]);
+    uint32_t n_paged = most_visible(e, a.rows);
+    int n_tiles = DIV_UP(MIN_OF(args->window_tokens, e->last_position + 1U), ROW_TILE) +
+                  DIV_UP(args->top_k ? MIN_OF(n_paged, args->top_k) : n_paged, ROW_TILE);
+    /* Up to most_splits, a split is one tile whatever the other rows need. */
+    args->n_splits = e->prefill ? 1 : MIN_OF(n_tiles, a.most_splits);
+    args->leaves_partials = !e->prefill || !a.by_matrix;
+    double row_work = 2.0 * n_tiles * ROW_TILE * args->n_heads * width;
+    uint64_t partial_bytes = sizeof(float) * args->n_heads * args->n_splits * (width + 4);
+    row_batch batch = take_batch(e, args->leaves_partials ? partial_bytes : 0, row_work);
     binding rows = buffer_of(e, BUFFER_ROWS);
     binding out = value_of(e, o->out[0]);
+    a.kernel.family = "attention";
     for (int first = 0; first < e->n_rows; first += batch.n_rows) {
         int n_rows = MIN_OF(batch.n_rows, e->n_rows - first);
-        args.first_row = first;
-        launch(e,
-               &(dispatch){
-                   .kernel = attention_kernel(e, a, by_matrix ? "attend_matrix" : "attend_vector"),
-                   ARGUMENTS(args),
-                   .buffers = {constants_of(e), rows, buffer_of(e, BUFFER_PAGE_TABLE),
-                               buffer_of(e, BUFFER_RINGS), buffer_of(e, BUFFER_PAGES),
-                               value_of(e, o->in[0]), value_of(e, o->in[1]),
-                               by_matrix ? out : batch.work},
-                   .groups = {DIV_UP(a->n_heads, by_matrix ? MATRIX_HEADS : VECTOR_HEADS),
-                              args.n_splits, n_rows},
-                   .n_threads = by_matrix ? WIDE_GROUP : NARROW_GROUP,
-                   .multiply_adds = n_rows * row_work});
-        if (!by_matrix)
+        args->first_row = first;
+        a.kernel.name = a.by_matrix ? "attend_matrix" : "attend_vector";
+        launch(e, &(dispatch){
+                      .kernel = a.kernel,
+                      ARGUMENTS(*args),
+                      .buffers = {constants_of(e), rows, buffer_of(e, BUFFER_PAGE_TABLE),
+                                  buffer_of(e, BUFFER_RINGS), buffer_of(e, BUFFER_PAGES),
+                                  value_of(e, o->in[0]), value_of(e, o->in[1]),
+                                  args->leaves_partials ? batch.work : out, value_of(e, o->in[2])},
+                      .groups = {DIV_UP(args->n_heads, a.by_matrix ? MATRIX_HEADS : VECTOR_HEADS),
+                                 args->n_splits, n_rows},
+                      .n_threads = a.by_matrix ? WIDE_GROUP : NARROW_GROUP,
+                      .multiply_adds = n_rows * row_work});
+        a.kernel.name = "attend_merge";
+        if (args->leaves_partials)
             launch(e,
-                   &(dispatch){.kernel = attention_kernel(e, a, "attend_merge"),
-                               ARGUMENTS(args),
+                   &(dispatch){.kernel = a.kernel,
+                               ARGUMENTS(*args),
                                .buffers = {constants_of(e), rows, batch.work, out},
-                               .groups = {a->n_heads, n_rows},
+                               .groups = {args->n_heads, n_rows},
                                .n_threads = width > 4 * NARROW_GROUP ? WIDE_GROUP : NARROW_GROUP});
     }
 }

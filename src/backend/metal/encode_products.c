@@ -4,18 +4,18 @@
 
 #include "base/util.h"
 
-enum { NARROW_SIMDS = NARROW_GROUP / SIMD_LANES, WIDE_SIMDS = WIDE_GROUP / SIMD_LANES };
+enum { WIDE_SIMDS = WIDE_GROUP / SIMD_LANES };
 
 /* One dispatch of multiply_tiles. */
 typedef struct {
     const tensor *weights, *up; /* with `up`, the result is their SwiGLU */
     float limit;
-    int n_groups;
+    int n_groups, run_width; /* 0 for one group that reads a whole row of the input */
     binding input, output;
     int n_tokens;
     /* For routed experts, whose tokens are choices. */
     int n_tiles, choices_per_input;
-    binding tiles, choices;
+    binding tiles, choices, choice_weights;
 } tiled_product;
 
 static void multiply_tiles(encoder *e, const tiled_product *p)
@@ -27,6 +27,7 @@ static void multiply_tiles(encoder *e, const tiled_product *p)
                         .n_tokens = p->n_tokens,
                         .n_columns = p->weights->n_columns,
                         .n_groups = n_groups,
+                        .run_width = p->run_width ? p->run_width : p->weights->n_columns,
                         .choices_per_input = p->choices_per_input,
                         .limit = p->limit};
     int n_matrices = p->up ? 2 : 1;
@@ -42,8 +43,9 @@ static void multiply_tiles(encoder *e, const tiled_product *p)
                   ARGUMENTS(args),
                   .buffers = {constants_of(e), p->input, p->output, matrix_of(e, p->weights),
                               matrix_of(e, up), is_routed ? p->tiles : constants_of(e),
-                              is_routed ? p->choices : constants_of(e)},
-                  .table_bytes = table_bytes_for(type_bit(p->weights->type) | type_bit(up->type)),
+                              is_routed ? p->choices : constants_of(e),
+                              is_routed ? p->choice_weights : constants_of(e)},
+                  .table_bytes = table_bytes_for(TYPE_BIT(p->weights->type) | TYPE_BIT(up->type)),
                   .groups = {is_routed ? row_tiles : DIV_UP(p->n_tokens, MATMUL_TILE),
                              is_routed ? p->n_tiles : row_tiles, n_groups},
                   .n_threads = NARROW_GROUP,
@@ -51,16 +53,21 @@ static void multiply_tiles(encoder *e, const tiled_product *p)
                                    (double)p->weights->n_columns});
 }
 
-/* A matrix with few rows is also cut along them, until there are enough SIMD groups for the
- * largest GPU (80 cores) twice over or a lane would be left with less than two pieces. */
-static int count_splits(const tensor *t)
+/* A lane gets two pieces of a row or more, so short rows are shared by less than a SIMD group. A
+ * matrix with few rows takes several for each, until there are enough for the largest GPU (80
+ * cores) twice over. */
+static int choose_team_bits(const tensor *t)
 {
-    enum { ENOUGH_SIMDS = 4096, LEAST_COLUMNS = 2 * PIECE * SIMD_LANES };
-    int n = 1;
-    while (n < NARROW_SIMDS && t->n_rows / SIMD_ROWS * n < ENOUGH_SIMDS &&
-           t->n_columns / (2 * n) >= LEAST_COLUMNS)
-        n *= 2;
-    return n;
+    enum { ENOUGH_LANES = 4096 * SIMD_LANES };
+    int bits = __builtin_ctz(LEAST_TEAM);
+    for (int n = LEAST_TEAM; n < NARROW_GROUP && t->n_columns / (2 * n) >= 2 * PIECE; n *= 2)
+        bits += n < SIMD_LANES || t->n_rows / SIMD_ROWS * n < ENOUGH_LANES;
+    return bits;
+}
+
+static int token_tile_for(int n_rows)
+{
+    return n_rows > 2 ? MAX_TOKEN_TILE : n_rows;
 }
 
 static void project_vectors(encoder *e, const stage *s)
@@ -68,10 +75,11 @@ static void project_vectors(encoder *e, const stage *s)
     const op *first = s->ops[0];
     int n_rows = rows_of(e, first);
     int n_groups = first->project.n_groups;
-    int token_tile = n_rows > 2 ? MAX_TOKEN_TILE : n_rows;
+    int token_tile = token_tile_for(n_rows);
     matvec_args args = {.n_tokens = n_rows,
                         .n_columns = first->project.weights[0]->n_columns,
-                        .n_groups = n_groups};
+                        .n_groups = n_groups,
+                        .run_width = width_of(e, first->in[0]) / n_groups};
     dispatch d = {
         .kernel = {"matvec", "project_vectors", {[MATVEC_TOKEN_TILE] = token_tile}},
         ARGUMENTS(args),
@@ -84,15 +92,16 @@ static void project_vectors(encoder *e, const stage *s)
         const op *o = s->ops[i];
         for (int j = 0; j < o->project.n_weights; j++) {
             const tensor *t = o->project.weights[j];
-            d.kernel.constants[MATVEC_TYPES] |= type_bit(t->type); /* one pipeline at any depth */
+            d.kernel.constants[MATVEC_TYPES] |= TYPE_BIT(t->type); /* one pipeline at any depth */
             if (!is_needed(e, o))
                 continue;
             matvec_segment segment = {.weights = matrix_args_of(t, n_groups),
                                       .out_at = value_at(e, o->out[j]),
-                                      .n_splits = count_splits(t),
+                                      .team_bits = choose_team_bits(t),
                                       .first_block = d.groups[1]};
-            int block_rows = NARROW_SIMDS / segment.n_splits * SIMD_ROWS;
+            int block_rows = NARROW_GROUP * SIMD_ROWS >> segment.team_bits;
             segment.end_block = d.groups[1] += DIV_UP(segment.weights.n_rows, block_rows);
+            d.multiply_adds += (double)n_rows * (double)t->n_rows * (double)t->n_columns;
             args.segments[n] = segment;
             matrices[n++] = matrix_of(e, t);
         }
@@ -112,11 +121,13 @@ void encode_projections(encoder *e, const stage *s)
     for (int i = 0; i < s->n_ops; i++) {
         const op *o = s->ops[i];
         for (int j = 0; is_needed(e, o) && j < o->project.n_weights; j++)
-            multiply_tiles(e, &(tiled_product){.weights = o->project.weights[j],
-                                               .n_groups = o->project.n_groups,
-                                               .input = value_of(e, o->in[0]),
-                                               .output = value_of(e, o->out[j]),
-                                               .n_tokens = rows_of(e, o)});
+            multiply_tiles(
+                e, &(tiled_product){.weights = o->project.weights[j],
+                                    .n_groups = o->project.n_groups,
+                                    .run_width = width_of(e, o->in[0]) / o->project.n_groups,
+                                    .input = value_of(e, o->in[0]),
+                                    .output = value_of(e, o->out[j]),
+                                    .n_tokens = rows_of(e, o)});
     }
 }
 
@@ -136,18 +147,25 @@ static void multiply_swiglu(encoder *e, const ffn_op *ffn, tiled_product p)
     multiply_tiles(e, &p);
 }
 
+static held_experts held_by(const op *o)
+{
+    return (held_experts){o->ffn.first_expert, o->ffn.gate->n_matrices,
+                          o->kind == OP_EXPERTS && o->in[3] == NO_VALUE};
+}
+
 static void prefill_routed(encoder *e, const op *o)
 {
     int n_rows = rows_of(e, o);
-    combine_args combine = {width_of(e, o->out[0]), width_of(e, o->in[1]), o->in[3] != NO_VALUE};
-    grouping_args grouping = {.n_choices = n_rows * combine.n_used,
-                              .n_experts = o->ffn.gate->n_matrices};
-    /* Each expert that is chosen may end with a tile that is not full. */
-    grouping.n_tiles =
-        grouping.n_choices / MATMUL_TILE + MIN_OF(grouping.n_choices, grouping.n_experts);
+    int n_used = width_of(e, o->in[1]);
+    int width = (int)o->ffn.down->n_rows;
+    grouping_args grouping = {held_by(o), n_rows * n_used};
+    /* Each expert that is chosen may end with a tile that is not full, and so may the absent. */
+    uint32_t n_chosen = MIN_OF(o->ffn.gate->n_matrices, e->program->most_experts) + 1;
+    grouping.n_tiles = grouping.n_choices / MATMUL_TILE + MIN_OF(grouping.n_choices, n_chosen);
     binding tiles = take_work(e, grouping.n_tiles * sizeof(expert_tile));
     binding choices = take_work(e, grouping.n_choices * sizeof(uint32_t));
-    binding results = take_work(e, (uint64_t)grouping.n_choices * combine.width * sizeof(float));
+    binding out = value_of(e, o->out[0]);
+    binding parts = o->in[3] ? take_work(e, sizeof(float) * grouping.n_choices * width) : out;
     launch(e, &(dispatch){.kernel = {"routing", "group_choices"},
                           ARGUMENTS(grouping),
                           .buffers = {value_of(e, o->in[1]), tiles, choices},
@@ -155,18 +173,16 @@ static void prefill_routed(encoder *e, const op *o)
                           .n_threads = WIDE_GROUP});
     multiply_swiglu(e, &o->ffn,
                     (tiled_product){.input = value_of(e, o->in[0]),
-                                    .output = results,
+                                    .output = parts,
                                     .n_tokens = grouping.n_choices,
                                     .n_tiles = grouping.n_tiles,
-                                    .choices_per_input = combine.n_used,
+                                    .choices_per_input = n_used,
                                     .tiles = tiles,
-                                    .choices = choices});
-    launch(e, &(dispatch){.kernel = {"routing", "combine_experts"},
-                          ARGUMENTS(combine),
-                          .buffers = {results, value_of(e, o->in[2]), value_of(e, o->in[3]),
-                                      value_of(e, o->out[0])},
-                          .groups = {DIV_UP(combine.width, WIDE_GROUP), n_rows},
-                          .n_threads = WIDE_GROUP});
+                                    .choices = choices,
+                                    .choice_weights = value_of(e, o->in[2])});
+    if (o->in[3])
+        sum_runs(e, (sum_args){width, n_used, true, width, 1}, value_of(e, o->in[3]), parts, out,
+                 n_rows);
 }
 
 static swiglu_args swiglu_args_of(const ffn_op *ffn)
@@ -181,41 +197,49 @@ static void decode_experts(encoder *e, const op *first, const op *last)
     const ffn_op *shared = &first->ffn;
     const ffn_op *routed = &last->ffn;
     int n_rows = rows_of(e, first);
-    experts_args args = {.n_shared = first->kind == OP_FFN,
+    experts_args args = {.held = held_by(last),
+                         .n_tokens = n_rows,
+                         .n_shared = first->kind == OP_FFN,
                          .n_routed = width_of(e, last->in[1]),
-                         .has_addend = last->in[3] != NO_VALUE,
                          .n_inputs = width_of(e, first->in[0]),
-                         .n_outputs = width_of(e, last->out[0]),
+                         .n_outputs = routed->down->n_rows,
                          .hidden_stride = MAX_OF(shared->gate->n_rows, routed->gate->n_rows),
                          .shared = swiglu_args_of(shared),
                          .routed = swiglu_args_of(routed)};
-    int n_slots = args.n_shared + args.n_routed;
-    binding hidden = take_work(e, (uint64_t)n_rows * n_slots * args.hidden_stride * sizeof(float));
-    uint32_t types = type_bit(shared->gate->type) | type_bit(shared->up->type) |
-                     type_bit(routed->gate->type) | type_bit(routed->up->type);
-    launch(
-        e,
-        &(dispatch){
-            .kernel = {"matvec", "experts_up", {[MATVEC_TYPES] = types, [MATVEC_TOKEN_TILE] = 1}},
-            ARGUMENTS(args),
-            .buffers = {constants_of(e), value_of(e, first->in[0]), value_of(e, last->in[1]),
-                        hidden, matrix_of(e, shared->gate), matrix_of(e, shared->up),
-                        matrix_of(e, routed->gate), matrix_of(e, routed->up)},
-            .table_bytes = table_bytes_for(types),
-            .groups = {n_rows, args.hidden_stride / UP_ROWS, n_slots},
-            .n_threads = WIDE_GROUP});
-    types = type_bit(shared->down->type) | type_bit(routed->down->type);
-    launch(
-        e,
-        &(dispatch){
-            .kernel = {"matvec", "experts_down", {[MATVEC_TYPES] = types, [MATVEC_TOKEN_TILE] = 1}},
-            ARGUMENTS(args),
-            .buffers = {constants_of(e), hidden, value_of(e, last->in[1]), value_of(e, last->in[2]),
-                        value_of(e, last->in[3]), value_of(e, last->out[0]),
-                        matrix_of(e, shared->down), matrix_of(e, routed->down)},
-            .table_bytes = table_bytes_for(types),
-            .groups = {n_rows, DIV_UP(args.n_outputs, SIMD_ROWS)},
-            .n_threads = MIN_OF(n_slots, WIDE_SIMDS) * SIMD_LANES});
+    int n_choices = n_rows * (int)(args.n_shared + args.n_routed);
+    binding hidden = take_work(e, sizeof(float) * n_choices * args.hidden_stride);
+    double multiply_adds = (double)n_choices * args.hidden_stride * args.n_inputs;
+    uint32_t tile = token_tile_for(n_rows);
+    uint32_t types = TYPE_BIT(shared->gate->type) | TYPE_BIT(shared->up->type) |
+                     TYPE_BIT(routed->gate->type) | TYPE_BIT(routed->up->type);
+    launch(e, &(dispatch){.kernel = {"matvec",
+                                     "experts_up",
+                                     {[MATVEC_TYPES] = types, [MATVEC_TOKEN_TILE] = tile}},
+                          ARGUMENTS(args),
+                          .buffers = {constants_of(e), value_of(e, first->in[0]),
+                                      value_of(e, last->in[1]), hidden, matrix_of(e, shared->gate),
+                                      matrix_of(e, shared->up), matrix_of(e, routed->gate),
+                                      matrix_of(e, routed->up)},
+                          .table_bytes = table_bytes_for(types),
+                          .groups = {args.hidden_stride / UP_ROWS, n_choices},
+                          .n_threads = WIDE_GROUP,
+                          .multiply_adds = 2 * multiply_adds});
+    types = TYPE_BIT(shared->down->type) | TYPE_BIT(routed->down->type);
+    int most_distinct = (int)(args.n_shared + n_rows * args.n_routed);
+    int n_simds = DIV_UP(most_distinct, DIV_UP(most_distinct, WIDE_SIMDS)); /* in even turns */
+    launch(e, &(dispatch){.kernel = {"matvec",
+                                     "experts_down",
+                                     {[MATVEC_TYPES] = types, [MATVEC_TOKEN_TILE] = tile}},
+                          ARGUMENTS(args),
+                          .buffers = {constants_of(e), hidden, value_of(e, last->in[1]),
+                                      value_of(e, last->in[2]), value_of(e, last->in[3]),
+                                      value_of(e, last->out[0]), matrix_of(e, shared->down),
+                                      matrix_of(e, routed->down)},
+                          .table_bytes = table_bytes_for(types),
+                          .part_bytes = n_choices * SIMD_ROWS * (int)sizeof(float),
+                          .groups = {DIV_UP(args.n_outputs, SIMD_ROWS)},
+                          .n_threads = n_simds * SIMD_LANES,
+                          .multiply_adds = multiply_adds});
 }
 
 void encode_experts(encoder *e, const stage *s)

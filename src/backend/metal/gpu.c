@@ -196,6 +196,8 @@ bool gpu_dispatch(gpu *g, const dispatch *d, error *err)
         SEND(rt, g->encoder, set_buffer, d->buffers[i].buffer, d->buffers[i].offset, i + 1);
     if (d->table_bytes)
         SEND(rt, g->encoder, set_threadgroup_memory, (uint64_t)d->table_bytes, 0);
+    if (d->part_bytes)
+        SEND(rt, g->encoder, set_threadgroup_memory, (uint64_t)d->part_bytes, 1);
     mtl_size groups = {d->groups[0], MAX_OF(d->groups[1], 1), MAX_OF(d->groups[2], 1)};
     SEND(rt, g->encoder, dispatch, groups, (mtl_size){d->n_threads, 1, 1});
     g->n_dispatches++;

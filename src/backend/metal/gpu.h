@@ -30,7 +30,7 @@ typedef struct {
     const void *arguments;
     size_t argument_bytes;
     binding buffers[MAX_BINDINGS]; /* from index 1 on; ends at the first without a buffer */
-    int table_bytes;               /* of threadgroup memory at index 0 */
+    int table_bytes, part_bytes;   /* of threadgroup memory at index 0 and 1 */
     int groups[3];                 /* a 0 after the first counts as 1 */
     int n_threads;
     double multiply_adds; /* roughly; needed only where a dispatch may run long */

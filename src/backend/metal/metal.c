@@ -55,6 +55,7 @@ static bool rehearse(program *g, gpu *device, encode_purpose purpose, error *err
                      .prefill = prefill,
                      .n_rows = prefill ? g->limits.n_rows : decode_rows[i],
                      .n_outputs = prefill ? g->limits.n_outputs : decode_rows[i],
+                     .end_op = prefill ? plan_main_end(g->plan) : g->plan->n_ops,
                      .last_position = g->limits.max_tokens - 1,
                      .err = err};
         if (!encode_step(&e))
@@ -64,11 +65,23 @@ static bool rehearse(program *g, gpu *device, encode_purpose purpose, error *err
     return true;
 }
 
+/* A cache of experts has many more slots than one router can choose from. */
+static int count_most_experts(const plan *p)
+{
+    int most = 0;
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
+        if (o->kind == OP_ROUTE)
+            most = MAX_OF(most, p->values[o->in[0]].width);
+    return most ? most : MAX_EXPERT_SLOTS;
+}
+
 static bool program_arrange(program *g, gpu *device, const plan *p, const backend_limits *limits,
                             error *err)
 {
-    *g = (program){
-        .plan = p, .limits = *limits, .pages_per_slot = DIV_UP(limits->max_tokens, PAGE_TOKENS)};
+    *g = (program){.plan = p,
+                   .limits = *limits,
+                   .pages_per_slot = DIV_UP(limits->max_tokens, PAGE_TOKENS),
+                   .most_experts = count_most_experts(p)};
     if (!shapes_check(p, limits, err) || !schedule_make(&g->schedule, p, limits, err) ||
         !weights_arrange(&g->weights, p, device->max_buffer_bytes, err))
         return false;
@@ -211,10 +224,11 @@ static bool metal_write(backend *b, region to, const void *data, error *err)
 static void copy_step(const metal *m, const step *s)
 {
     const plan *p = m->program.plan;
-    memcpy(contents_of(m, BUFFER_ROWS), s->rows, s->n_rows * sizeof *s->rows);
-    if (s->n_outputs > 0)
+    if (!s->resumes)
+        memcpy(contents_of(m, BUFFER_ROWS), s->rows, s->n_rows * sizeof *s->rows);
+    if (!s->resumes && s->n_outputs > 0)
         memcpy(contents_of(m, BUFFER_OUTPUTS), s->outputs, s->n_outputs * sizeof *s->outputs);
-    for (const op *o = p->ops; p->n_inputs > 0 && o < p->ops + p->n_ops; o++)
+    for (const op *o = p->ops + s->first_op; p->n_inputs > 0 && o < p->ops + step_end_op(p, s); o++)
         if (o->kind == OP_INPUT)
             memcpy(address_of(m, (region){.kind = REGION_VALUE, .index = o->out[0]}),
                    s->inputs[o->input.index],
@@ -231,6 +245,8 @@ static bool metal_submit(backend *b, const step *s, error *err)
                  .prefill = s->prefill,
                  .n_rows = s->n_rows,
                  .n_outputs = s->n_outputs,
+                 .first_op = s->first_op,
+                 .end_op = step_end_op(m->program.plan, s),
                  .first_row = s->rows[0],
                  .op_seconds = s->op_seconds,
                  .err = err};
@@ -317,6 +333,8 @@ static bool metal_open(const backend_options *options, backend **out, error *err
              g->has_residency_sets ? "with" : "no");
     info->memory_bytes = g->working_set_bytes;
     info->pages_at_load = true;
+    /* A view has whole pages, and a tensor may start anywhere in the first. */
+    info->largest_tensor_bytes = g->max_buffer_bytes / GPU_PAGE * GPU_PAGE - GPU_PAGE;
     info->memory_advice = RAISE_WIRED_LIMIT;
     info->prefill_rows =
         (int)MIN_OF(PREFILL_ROWS, MAX_OF(g->max_buffer_bytes / SCRATCH_BYTES_PER_ROW, MATMUL_TILE));

@@ -61,9 +61,10 @@ static bool compile(pipeline_cache *cache, pipeline *p, error *err)
     objc_drop(rt, &constants);
     if (!p->state)
         return error_set(err, ERR_DEVICE,
-                         "Metal cannot build the kernel %s (%u, %u, %u, %u). " REPORT_IT ".\n%s",
+                         "Metal cannot build the kernel %s (%u, %u, %u, %u, %u). " REPORT_IT
+                         ".\n%s",
                          k->name, k->constants[0], k->constants[1], k->constants[2],
-                         k->constants[3], objc_error_text(rt, failure));
+                         k->constants[3], k->constants[4], objc_error_text(rt, failure));
     p->max_threads = (int)SEND(rt, p->state, max_threads);
     int n_lanes = (int)SEND(rt, p->state, simd_width);
     if (n_lanes == SIMD_LANES)

@@ -11,7 +11,8 @@ enum { REACH = 6 };
 
 static bool is_row_job(const op *o)
 {
-    return o->kind == OP_NORM || o->kind == OP_KV_STORE || o->kind == OP_COMPRESS;
+    return o->kind == OP_NORM || o->kind == OP_KV_STORE || o->kind == OP_COMPRESS ||
+           o->kind == OP_ROW_STORE;
 }
 
 static int count_weights(const stage *s)
@@ -33,7 +34,7 @@ static bool inputs_are_ready(const plan *p, const op *o, const op *at)
 static bool can_join(const plan *p, const stage *s, const op *next)
 {
     const op *first = s->ops[0];
-    if (s->n_ops == MAX_ROW_JOBS || op_is_per_output(p, first) != op_is_per_output(p, next))
+    if (s->n_ops == MAX_ROW_JOBS || works_on_outputs(p, first) != works_on_outputs(p, next))
         return false;
     if (is_row_job(first))
         return is_row_job(next) && inputs_are_ready(p, next, first);
@@ -45,9 +46,19 @@ static bool can_join(const plan *p, const stage *s, const op *next)
         return false;
     if (first->kind == OP_HC_POST)
         return next->kind == OP_HC_PRE && next->in[0] == first->out[0];
+    if (first->kind == OP_ADD)
+        return next->kind == OP_NORM && next->in[0] == first->out[0];
     const value_info *sum = &p->values[first->out[0]];
     return first->kind == OP_FFN && next->kind == OP_EXPERTS && next->in[0] == first->in[0] &&
            next->in[3] == first->out[0] && !sum->kept && sum->last_use == next - p->ops;
+}
+
+/* Whatever is alive at op `first` or later stays so until op `last`. */
+static void keep_alive(const plan *p, value_info *values, int first, int last)
+{
+    for (value v = 1; last > first && v < p->n_values; v++)
+        if (values[v].last_use >= first && values[v].last_use < last)
+            values[v].last_use = last;
 }
 
 /* `values` is a copy of the plan's. A stage's ops all run when its first does, so whatever is alive
@@ -60,7 +71,8 @@ static void make_stages(schedule *s, const plan *p, bool *is_taken, value_info *
         stage *joined = &s->stages[s->n_stages++];
         *joined = (stage){{&p->ops[first]}, 1};
         int last = first;
-        for (int i = first + 1; i <= first + REACH && i < p->n_ops; i++) {
+        for (int i = first + 1; i <= first + REACH && i < p->n_ops && p->ops[i].kind != OP_HOST;
+             i++) {
             if (is_taken[i] || !can_join(p, joined, &p->ops[i]))
                 continue;
             is_taken[i] = true;
@@ -68,9 +80,20 @@ static void make_stages(schedule *s, const plan *p, bool *is_taken, value_info *
             if (p->ops[i].out[0])
                 last = i;
         }
-        for (value v = 1; last > first && v < p->n_values; v++)
-            if (values[v].last_use >= first && values[v].last_use < last)
-                values[v].last_use = last;
+        keep_alive(p, values, first, last);
+    }
+}
+
+/* Parts must survive a second run of their piece, so nothing written earlier in it shares their
+ * bytes. */
+static void protect_parts(const plan *p, value_info *values)
+{
+    int piece_start = 0;
+    for (int i = 0; i < p->n_ops; i++) {
+        if (p->ops[i].kind == OP_HOST)
+            piece_start = i + 1;
+        if (p->ops[i].kind == OP_EXPERTS && !p->ops[i].in[3] && piece_start > 0)
+            keep_alive(p, values, piece_start, i);
     }
 }
 
@@ -78,7 +101,8 @@ static void find_needed_positions(schedule *s, const plan *p, int *value_needed)
 {
     for (value v = 0; v < p->n_values; v++) {
         const value_info *info = &p->values[v];
-        value_needed[v] = info->kept || info->last_use == info->producer ? 0 : INT_MAX;
+        bool is_result = info->kept || info->at_host || info->last_use == info->producer;
+        value_needed[v] = is_result ? 0 : INT_MAX;
     }
     for (int i = p->n_ops; i-- > 0;) {
         const op *o = &p->ops[i];
@@ -138,6 +162,7 @@ bool schedule_make(schedule *s, const plan *p, const backend_limits *limits, err
     if (ok) {
         memcpy(stretched.values, p->values, (size_t)p->n_values * sizeof *p->values);
         make_stages(s, p, is_taken, stretched.values);
+        protect_parts(p, stretched.values);
         find_needed_positions(s, p, value_needed);
         ok = place_values(s, &stretched, limits, sizes, err);
     }

@@ -8,8 +8,10 @@
 /* One op, or one of these:
  *   hc_post, and the hc_pre that reads it
  *   projections of one input
- *   norms, kv_stores and compressors that do not read each other
- *   the shared expert, and the routed experts that add to it */
+ *   an addition, and the norm that reads it
+ *   norms, compressors and stores of rows that do not read each other
+ *   the shared expert, and the routed experts that add to it
+ * None reaches across an OP_HOST. */
 typedef struct {
     const op *ops[MAX_ROW_JOBS];
     int n_ops;
@@ -25,6 +27,12 @@ typedef struct {
     size_t *value_offsets;
     size_t value_bytes;
 } schedule;
+
+/* Unlike op_is_per_output(), this also tells for an op that only writes to a cache. */
+static inline bool works_on_outputs(const plan *p, const op *o)
+{
+    return p->values[o->out[0] ? o->out[0] : o->in[0]].per_output;
+}
 
 bool schedule_make(schedule *s, const plan *p, const backend_limits *limits, error *err);
 void schedule_free(schedule *s);

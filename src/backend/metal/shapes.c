@@ -11,21 +11,17 @@ static const char *check_tensor(const op *o, const tensor *t)
 {
     if (o->kind == OP_ROUTE && t == o->route.table)
         return NULL;
-    switch (t->type) {
-    case TYPE_F32:
-    case TYPE_F16:
-    case TYPE_BF16:
-    case TYPE_Q8_0:
-    case TYPE_Q2_K:
-    case TYPE_Q4_K:
-    case TYPE_IQ2_XXS:
-    case TYPE_MXFP4:
-        return weights_is_matrix(o, t) && t->n_columns % 256 != 0
-                   ? "a matrix's columns must be a multiple of 256"
-                   : NULL;
-    default:
+    if (t->type == TYPE_I32)
         return "there is no kernel for the type of its weights";
-    }
+    if (!weights_is_matrix(o, t))
+        return NULL;
+    if (t->n_columns % (2 * PIECE) != 0)
+        return "a matrix's columns must be a multiple of 32";
+    /* Blocks are read in words as wide as their size allows. */
+    const type_info *type = type_lookup(t->type);
+    size_t unit_bytes = type->block_values == 1 ? 16 : type->block_bytes & -type->block_bytes;
+    return t->row_bytes % unit_bytes != 0 ? "a matrix's rows must be aligned as its blocks are"
+                                          : NULL;
 }
 
 static const char *check_row(const plan *p, const row_layout *row, int rope)
@@ -42,6 +38,14 @@ static const char *check_row(const plan *p, const row_layout *row, int rope)
     return NULL;
 }
 
+static const char *check_index_select(const index_select_op *select)
+{
+    const row_layout *key = &select->keys.row;
+    if ((key->format != ROW_FP4 && key->format != ROW_F16) || key->width != INDEX_WIDTH)
+        return "a key must have 128 FP4 values or half floats";
+    return select->n_heads > INDEX_MAX_HEADS ? "it may have up to 64 heads" : NULL;
+}
+
 static const char *check_attend(const plan *p, const op *o)
 {
     const attend_op *a = &o->attend;
@@ -49,15 +53,31 @@ static const char *check_attend(const plan *p, const op *o)
     const row_layout *compressed = a->compressed.ratio ? &a->compressed.row : window;
     if (window->format == ROW_FP4 || compressed->format == ROW_FP4 ||
         window->width != compressed->width)
-        return "its rows must be FP8 or float32, and of one width";
+        return "its rows must not be FP4, and be of one width";
     const char *rule = check_row(p, window, a->rope);
     return rule ? rule : check_row(p, compressed, a->rope);
+}
+
+static const char *check_latent_attend(const plan *p, const op *o)
+{
+    const latent_attend_op *a = &o->latent_attend;
+    int n_rotary = 2 * p->ropes[a->rope].n_pairs;
+    int width = p->values[o->in[0]].width / a->n_heads;
+    if (a->rows.row.format != ROW_F16 || a->rows.row.width != width + n_rotary ||
+        width > MATRIX_MAX_WIDTH || n_rotary > MAX_KEY_WIDTH)
+        return "a row must be half floats: a latent of up to 512 and a rotary key of up to 64";
+    if (p->values[o->in[2]].width / a->n_heads % 4 != 0)
+        return "a head's width must be a multiple of 4";
+    return check_row(p, &a->rows.row, a->rope);
 }
 
 static const char *check_op(const plan *p, const op *o)
 {
     int width = p->values[o->in[0]].width;
     switch (o->kind) {
+    case OP_PROJECT:
+        return width / o->project.n_groups % 4 != 0 ? "a group's input must be a multiple of 4 wide"
+                                                    : NULL;
     case OP_NORM:
         return width % 4 != 0 ? "the width must be a multiple of 4" : NULL;
     case OP_HC_PRE:
@@ -67,26 +87,25 @@ static const char *check_op(const plan *p, const op *o)
         return check_row(p, &o->kv_store.window.row, o->kv_store.rope);
     case OP_COMPRESS:
         return check_row(p, &o->compress.rows.row, o->compress.rope);
+    case OP_ROW_STORE:
+        return o->row_store.norm.weight->n_columns % 4 != 0
+                   ? "the norm's width must be a multiple of 4"
+                   : check_row(p, &o->row_store.rows.row, o->row_store.rope);
     case OP_INDEX_QUERY:
         return check_row(p, &(row_layout){ROW_FP4, width / o->index_query.n_heads, 0, 0},
                          o->index_query.rope);
     case OP_INDEX_SELECT:
-        if (o->index_select.keys.row.format != ROW_FP4 ||
-            o->index_select.keys.row.width != INDEX_WIDTH)
-            return "a key must have 128 FP4 values";
-        return o->index_select.n_heads > INDEX_MAX_HEADS || o->index_select.top_k > SELECT_CHUNK
-                   ? "it may have up to 64 heads and choose up to 8192 rows"
-                   : NULL;
+        return check_index_select(&o->index_select);
     case OP_ATTEND:
         return check_attend(p, o);
+    case OP_LATENT_ATTEND:
+        return check_latent_attend(p, o);
     case OP_ROUTE:
         return width > MAX_EXPERTS || o->route.n_used > MAX_EXPERTS_USED
                    ? "it may choose up to 15 of up to 1024 experts"
                    : NULL;
     case OP_EXPERTS:
-        return o->ffn.gate->n_matrices > MAX_EXPERTS || p->values[o->in[1]].width > MAX_EXPERTS_USED
-                   ? "it may use up to 15 of up to 1024 experts"
-                   : NULL;
+        return p->values[o->in[1]].width > MAX_EXPERTS_USED ? "it may use up to 15 experts" : NULL;
     default:
         return NULL;
     }

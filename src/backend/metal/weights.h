@@ -1,4 +1,5 @@
-/* A plan's weights as the GPU sees them. Matrices stay in the file's mapping, behind a few views.
+/* A plan's weights as the GPU sees them. Matrices stay where they are, behind views of just the
+ * pages that they lie on, so the rest of a file is never wired.
  * Norms, biases and the like are a few megabytes in all; they are decoded to float32 into the
  * constants buffer, after the decoding tables and the rotary frequencies. */
 #ifndef RORQUAL_BACKEND_METAL_WEIGHTS_H
@@ -8,23 +9,31 @@
 #include "base/progress.h"
 #include "plan/plan.h"
 
+typedef enum {
+    IN_FILE,
+    IN_MEMORY, /* on pages of the caller's, who may write to them */
+    AS_COPY,   /* not on pages of its own, or not aligned for wide loads */
+    AS_VECTOR,
+} weight_place;
+
 typedef struct {
     const tensor *first;
-    const uint8_t *start, *end;
-    bool is_copy; /* of `first`, which is not in a file or not aligned for wide loads */
+    weight_place place;
+    uintptr_t start, end;
     obj buffer;
 } weight_view;
 
 typedef struct {
     const tensor *tensor;
-    uint32_t at;
-} weight_vector;
+    weight_place place;
+    uint32_t at; /* a vector's index in the constants, or a matrix's view */
+} placed_tensor;
 
 /* Starts zeroed. */
 typedef struct {
     weight_view *views;
-    weight_vector *vectors; /* by the tensor's address */
-    size_t n_views, n_vectors;
+    placed_tensor *tensors; /* by the tensor's address */
+    size_t n_views, n_tensors;
     uint64_t view_bytes, constant_bytes;
     obj constants;
 } weight_map;

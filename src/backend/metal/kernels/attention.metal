@@ -3,25 +3,32 @@
 //
 // A position's list is its window and then its compressed rows, each padded to whole tiles. Only
 // rows on the list are read, and the order of every sum follows from the position alone.
+//
+// Latent attention has no window, sink or norm. Its rows are a head wide and then have a rotary
+// key, which counts in the scores only.
 #include "common/cache.metal"
 
 constant uint head_width [[function_constant(ATTEND_WIDTH)]];
 constant uint rotary_width [[function_constant(ATTEND_ROTARY)]];
 constant uint window_format [[function_constant(ATTEND_WINDOW_FORMAT)]];
 constant uint compressed_format [[function_constant(ATTEND_COMPRESSED_FORMAT)]];
+constant uint is_latent [[function_constant(ATTEND_LATENT)]];
 
 struct row_list {
-    uint slot, position;
+    uint slot, position, window_end;
     uint n_window, n_compressed;
     uint window_tiles, n_tiles;
 };
 
-INLINE row_list list_rows(constant attend_args &a, device const row_args *row)
+INLINE row_list list_rows(constant attend_args &a, device const row_args *rows, uint row)
 {
     row_list list;
-    list.slot = row->slot;
-    list.position = row->position;
-    list.n_window = min(list.position + 1, a.window_tokens);
+    list.slot = rows[row].slot;
+    list.position = rows[row].position;
+    list.window_end = list.position + 1;
+    for (uint next = row + 1; next < a.rows_ahead && row_follows(rows, next); next++)
+        list.window_end++;
+    list.n_window = min(list.window_end, a.window_tokens);
     list.n_compressed = visible_rows(a.compressed, list.position);
     if (a.top_k)
         list.n_compressed = min(list.n_compressed, a.top_k);
@@ -40,7 +47,7 @@ INLINE row_tile find_tile(constant attend_args &a, row_list list, uint index, ui
                           device const uint *page_table, device const uchar *rings,
                           device const uchar *pages, device const uint *selection)
 {
-    const bool in_window = index < list.window_tiles;
+    const bool in_window = !is_latent && index < list.window_tiles;
     const uint first = (in_window ? index : index - list.window_tiles) * ROW_TILE;
     row_tile tile;
     tile.base = in_window ? rings : pages;
@@ -49,7 +56,7 @@ INLINE row_tile find_tile(constant attend_args &a, row_list list, uint index, ui
     const uint entry = first + min(lane, tile.n_rows - 1);
     const ulong offset =
         in_window
-            ? ring_offset(a.window, list.slot, list.position + 1 - list.n_window + entry)
+            ? ring_offset(a.window, list.slot, list.window_end - list.n_window + entry)
             : paged_offset(a.compressed, page_table, list.slot, a.top_k ? selection[entry] : entry);
     tile.lane_offset = uint(offset / 16);
     return tile;
@@ -72,9 +79,9 @@ INLINE piece load_head_piece(uint format, device const uchar *row, uint index)
 INLINE piece turn_piece(piece p, uint index, threadgroup const float2 *turns, float direction)
 {
     UNROLL for (uint i = 0; i < 4; i++)
-        if (index * PIECE < head_width)
+        if (!is_latent)
             p.quads[i] = turn_quad(p.quads[i], index * PIECE + 4 * i, head_width - rotary_width,
-                                   turns, direction);
+                                   rotary_width, turns, direction);
     return p;
 }
 
@@ -109,13 +116,15 @@ INLINE float dot_heads(head_vector a, head_vector b)
     return sum;
 }
 
-// rope(rms(head)). Heads past the last repeat it.
+// rope(rms(head)), or a latent query as it is. Heads past the last repeat it.
 INLINE head_vector load_query(constant attend_args &a, device const float *queries, ulong row,
                               uint head, threadgroup const float2 *turns, uint lane)
 {
     device const float *values =
         queries + (row * a.n_heads + min(head, a.n_heads - 1)) * head_width;
     head_vector q = load_head(ROW_F32, (device const uchar *)values, lane);
+    if (is_latent)
+        return q;
     const float factor = rsqrt(simd_sum(dot_heads(q, q)) / float(head_width) + a.eps);
     UNROLL for (uint s = 0; s < MAX_SPANS; s++)
         if (s * SPAN < head_width)
@@ -130,25 +139,25 @@ INLINE ulong partial_offset(constant attend_args &a, uint batch_row, uint head, 
     return ((ulong(batch_row) * a.n_heads + head) * a.n_splits + split) * (head_width + 4);
 }
 
-// For decoding, and for head sizes that attend_matrix does not take. Split s has the tiles s,
-// s + n_splits and so on. Grid: heads, split, row of the batch.
-kernel void attend_vector(constant attend_args &a [[buffer(0)]],
-                          device const float *constants [[buffer(1)]],
-                          device const row_args *rows [[buffer(2)]],
-                          device const uint *page_table [[buffer(3)]],
-                          device const uchar *rings [[buffer(4)]],
-                          device const uchar *pages [[buffer(5)]],
-                          device const float *queries [[buffer(6)]],
-                          device const uint *selections [[buffer(7)]],
-                          device float *partials [[buffer(8)]],
-                          uint3 group [[threadgroup_position_in_grid]],
-                          uint tid [[thread_index_in_threadgroup]],
-                          uint simd [[simdgroup_index_in_threadgroup]],
-                          uint lane [[thread_index_in_simdgroup]])
+INLINE float sink_of(constant attend_args &a, device const float *constants, uint head)
+{
+    return is_latent ? MASKED : constants[a.sinks_at + min(head, a.n_heads - 1)];
+}
+
+// For decoding with a window, and for head sizes that attend_matrix does not take. Split s has the
+// tiles s, s + n_splits and so on. Grid: heads, split, row of the batch.
+kernel void attend_vector(
+    constant attend_args &a [[buffer(0)]], device const float *constants [[buffer(1)]],
+    device const row_args *rows [[buffer(2)]], device const uint *page_table [[buffer(3)]],
+    device const uchar *rings [[buffer(4)]], device const uchar *pages [[buffer(5)]],
+    device const float *queries [[buffer(6)]], device const uint *selections [[buffer(7)]],
+    device float *partials [[buffer(8)]], uint3 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]], uint simd [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]])
 {
     threadgroup float2 turns[MAX_ROPE_PAIRS];
     const ulong row = a.first_row + group.z;
-    const row_list list = list_rows(a, rows + row);
+    const row_list list = list_rows(a, rows, uint(row));
     if (group.y >= list.n_tiles)
         return;
     stage_turns(a.rope, constants, list.position, turns, tid);
@@ -164,7 +173,6 @@ kernel void attend_vector(constant attend_args &a [[buffer(0)]],
         UNROLL for (uint s = 0; s < MAX_SPANS; s++)
             sums[h].spans[s] = zero_piece();
     }
-    const float score_scale = rsqrt(float(head_width));
     float2 top = float2(MASKED); // a component for each head
     float2 total = float2(0.0f);
     for (uint index = group.y; index < list.n_tiles; index += a.n_splits) {
@@ -173,7 +181,7 @@ kernel void attend_vector(constant attend_args &a [[buffer(0)]],
         for (uint entry = 0; entry < tile.n_rows; entry++) {
             const head_vector v = load_head(tile.format, row_of(tile, entry), lane);
             const float2 scores =
-                simd_sum(float2(dot_heads(q[0], v), dot_heads(q[1], v))) * score_scale;
+                simd_sum(float2(dot_heads(q[0], v), dot_heads(q[1], v))) * a.scale;
             if (any(scores > top)) { // rare after the first few rows
                 const float2 kept = exp(top - max(top, scores));
                 top = max(top, scores);
@@ -208,27 +216,25 @@ kernel void attend_vector(constant attend_args &a [[buffer(0)]],
 
 // Joins the splits and the sink, and turns the result back. A thread is a quad.
 // Grid: head, row of the batch.
-kernel void attend_merge(constant attend_args &a [[buffer(0)]],
-                         device const float *constants [[buffer(1)]],
-                         device const row_args *rows [[buffer(2)]],
-                         device const float *partials [[buffer(3)]],
-                         device float4 *out [[buffer(4)]],
-                         uint2 group [[threadgroup_position_in_grid]],
-                         uint tid [[thread_index_in_threadgroup]],
-                         uint lane [[thread_index_in_simdgroup]])
+kernel void attend_merge(
+    constant attend_args &a [[buffer(0)]], device const float *constants [[buffer(1)]],
+    device const row_args *rows [[buffer(2)]], device const float *partials [[buffer(3)]],
+    device float4 *out [[buffer(4)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]])
 {
     threadgroup float2 turns[MAX_ROPE_PAIRS];
     threadgroup float shares[MAX_SPLITS];
     const ulong row = a.first_row + group.y;
-    const row_list list = list_rows(a, rows + row);
+    const row_list list = list_rows(a, rows, uint(row));
     const uint n_splits = min(list.n_tiles, a.n_splits);
-    stage_turns(a.rope, constants, list.position, turns, tid);
+    if (!is_latent)
+        stage_turns(a.rope, constants, list.position, turns, tid);
     if (tid < SIMD_LANES) {
         float2 state = float2(MASKED, 0.0f);
         if (lane < n_splits)
             state = *(device const float2 *)(partials + head_width +
                                              partial_offset(a, group.y, group.x, lane));
-        const float sink = constants[a.sinks_at + group.x];
+        const float sink = sink_of(a, constants, group.x);
         const float top = max(simd_max(float(state.x)), sink);
         const float kept = exp(state.x - top);
         shares[lane] = kept / (simd_sum(kept * state.y) + exp(sink - top));
@@ -241,15 +247,17 @@ kernel void attend_merge(constant attend_args &a [[buffer(0)]],
     for (uint split = 0; split < n_splits; split++)
         sum = fma(load_quad(partials + partial_offset(a, group.y, group.x, split), tid),
                   float4(shares[split]), sum);
-    out[(row * a.n_heads + group.x) * (head_width / 4) + tid] =
-        turn_quad(sum, 4 * tid, head_width - rotary_width, turns, -1.0f);
+    if (!is_latent)
+        sum = turn_quad(sum, 4 * tid, head_width - rotary_width, rotary_width, turns, -1.0f);
+    out[(row * a.n_heads + group.x) * (head_width / 4) + tid] = sum;
 }
 
 enum {
     BAND = 16, // rows staged at a time: a whole tile would fill the threadgroup's memory
-    STRIDE = MATRIX_MAX_WIDTH + 8, // padded, so that the rows of a fragment lie in different banks
+    // Padded, so that the rows of a fragment lie in different banks.
+    STRIDE = MATRIX_MAX_WIDTH + MAX_KEY_WIDTH + 8,
     N_SIMDS = WIDE_GROUP / SIMD_LANES,
-    SLICE = MATRIX_MAX_WIDTH / N_SIMDS, // the columns that a SIMD group owns
+    SLICE = MATRIX_MAX_WIDTH / N_SIMDS, // a SIMD group's columns; it also has 8 of a rotary key
     SLICE_PIECES = SLICE / PIECE,
     HEAD_FRAGMENTS = MATRIX_HEADS / 8,
 };
@@ -268,15 +276,52 @@ struct matrix_memory {
 
 struct slice_queries {
     simdgroup_half8x8 fragments[HEAD_FRAGMENTS][SLICE / 8];
+    simdgroup_half8x8 rotary[HEAD_FRAGMENTS];
 };
 
 struct slice_sums {
     simdgroup_float8x8 fragments[HEAD_FRAGMENTS][SLICE / 8];
 };
 
-INLINE void score_band(thread const slice_queries &q, threadgroup const half *slice,
+INLINE bool has_key_slice(uint simd)
+{
+    return is_latent && 8 * simd < rotary_width;
+}
+
+// The rotary parts of the latent queries, a quad for each thread. They follow the latents.
+INLINE void stage_rotary_queries(constant attend_args &a, device const float *heads, ulong row,
+                                 uint first_head, threadgroup matrix_memory &memory, uint tid)
+{
+    const uint line = tid / (MAX_KEY_WIDTH / 4);
+    const uint column = tid % (MAX_KEY_WIDTH / 4) * 4;
+    if (column >= rotary_width)
+        return;
+    const ulong head = row * a.n_heads + min(first_head + line, a.n_heads - 1);
+    const float4 v = load_quad(heads + (head + 1) * a.rotary_stride - rotary_width, column / 4);
+    ((threadgroup half4 *)&memory.staged[0])[(line * STRIDE + MATRIX_MAX_WIDTH + column) / 4] =
+        half4(turn_quad(v, column, 0, rotary_width, &memory.turns[0], 1.0f));
+}
+
+// A SIMD group's slices of the rows from `first` on. All lanes must call this.
+INLINE void stage_band(row_tile tile, uint first, threadgroup half *staged, uint simd, uint lane)
+{
+    const uint own_piece = simd * SLICE_PIECES + lane % SLICE_PIECES;
+    UNROLL for (uint eight = 0; eight < BAND; eight += 8) {
+        const uint line = eight + lane / SLICE_PIECES;
+        stage_piece(staged + line * STRIDE + own_piece * PIECE,
+                    load_head_piece(tile.format, row_of(tile, first + line), own_piece));
+    }
+    if (!has_key_slice(simd))
+        return;
+    const uint quad = 2 * simd + lane % 2;
+    ((threadgroup uint2 *)(staged + lane / 2 * STRIDE + MATRIX_MAX_WIDTH))[quad] =
+        ((device const uint2 *)(row_of(tile, first + lane / 2) + 2 * head_width))[quad];
+}
+
+INLINE void score_band(thread const slice_queries &q, threadgroup const half *staged, uint simd,
                        threadgroup float *scores)
 {
+    threadgroup const half *slice = staged + simd * SLICE;
     UNROLL for (uint first = 0; first < BAND; first += 8) {
         simdgroup_float8x8 sums[HEAD_FRAGMENTS];
         UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++)
@@ -286,6 +331,13 @@ INLINE void score_band(thread const slice_queries &q, threadgroup const half *sl
             simdgroup_load(keys, slice + first * STRIDE + 8 * k, STRIDE, ulong2(0, 0), true);
             UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++)
                 simdgroup_multiply_accumulate(sums[h], q.fragments[h][k], keys, sums[h]);
+        }
+        if (has_key_slice(simd)) {
+            simdgroup_half8x8 keys;
+            simdgroup_load(keys, staged + first * STRIDE + MATRIX_MAX_WIDTH + 8 * simd, STRIDE,
+                           ulong2(0, 0), true);
+            UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++)
+                simdgroup_multiply_accumulate(sums[h], q.rotary[h], keys, sums[h]);
         }
         UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++)
             simdgroup_store(sums[h], scores + 8 * h * BAND + first, BAND);
@@ -323,14 +375,14 @@ struct softmax_state {
     float top, total;
 };
 
-INLINE void weigh_band(threadgroup matrix_memory &memory, uint n_rows, uint tid,
+INLINE void weigh_band(threadgroup matrix_memory &memory, uint n_rows, float scale, uint tid,
                        thread softmax_state &state)
 {
     float score = 0.0f;
     UNROLL for (uint simd = 0; simd < N_SIMDS; simd++)
-        if (simd * SLICE < head_width)
+        if (simd * SLICE < head_width || has_key_slice(simd))
             score += memory.scores[simd][tid];
-    score = tid % BAND < n_rows ? score * rsqrt(float(head_width)) : MASKED;
+    score = tid % BAND < n_rows ? score * scale : MASKED;
     float top = score;
     UNROLL for (uint bit = 1; bit < BAND; bit *= 2)
         top = max(top, simd_shuffle_xor(top, ushort(bit)));
@@ -349,22 +401,18 @@ INLINE void weigh_band(threadgroup matrix_memory &memory, uint n_rows, uint tid,
     }
 }
 
-// For prefill: the heads of one position share their rows, so they are the matrices' rows here.
-// A SIMD group keeps its slice of the queries and of the sums in registers, and decodes that slice
-// of each row. Grid: heads, 1, row of the batch.
-kernel void attend_matrix(constant attend_args &a [[buffer(0)]],
-                          device const float *constants [[buffer(1)]],
-                          device const row_args *rows [[buffer(2)]],
-                          device const uint *page_table [[buffer(3)]],
-                          device const uchar *rings [[buffer(4)]],
-                          device const uchar *pages [[buffer(5)]],
-                          device const float *queries [[buffer(6)]],
-                          device const uint *selections [[buffer(7)]],
-                          device float *out [[buffer(8)]],
-                          uint3 group [[threadgroup_position_in_grid]],
-                          uint tid [[thread_index_in_threadgroup]],
-                          uint simd [[simdgroup_index_in_threadgroup]],
-                          uint lane [[thread_index_in_simdgroup]])
+// For prefill, and for the long lists of latent attention when decoding: the heads of one position
+// share their rows, so they are the matrices' rows here. A SIMD group keeps its slice of the
+// queries and of the sums in registers, and decodes that slice of each row. Splits and grid are as
+// in attend_vector.
+kernel void attend_matrix(
+    constant attend_args &a [[buffer(0)]], device const float *constants [[buffer(1)]],
+    device const row_args *rows [[buffer(2)]], device const uint *page_table [[buffer(3)]],
+    device const uchar *rings [[buffer(4)]], device const uchar *pages [[buffer(5)]],
+    device const float *queries [[buffer(6)]], device const uint *selections [[buffer(7)]],
+    device float *out [[buffer(8)]], device const float *rotary_heads [[buffer(9)]],
+    uint3 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]],
+    uint simd [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]])
 {
     threadgroup matrix_memory memory;
     threadgroup half *staged = (threadgroup half *)&memory.staged[0];
@@ -372,7 +420,9 @@ kernel void attend_matrix(constant attend_args &a [[buffer(0)]],
     const bool has_slice = simd * SLICE < head_width;
     const ulong row = a.first_row + group.z;
     const uint first_head = group.x * MATRIX_HEADS;
-    const row_list list = list_rows(a, rows + row);
+    const row_list list = list_rows(a, rows, uint(row));
+    if (group.y >= list.n_tiles)
+        return;
     stage_turns(a.rope, constants, list.position, &memory.turns[0], tid);
     if (tid < HEAD_FRAGMENTS * 64)
         memory.diagonals[tid / 64][tid % 64] = 0.0f;
@@ -381,6 +431,8 @@ kernel void attend_matrix(constant attend_args &a [[buffer(0)]],
     for (uint h = simd; h < MATRIX_HEADS; h += N_SIMDS)
         stage_piece(staged + h * STRIDE + lane * PIECE,
                     load_query(a, queries, row, first_head + h, &memory.turns[0], lane).spans[0]);
+    if (is_latent)
+        stage_rotary_queries(a, rotary_heads, row, first_head, memory, tid);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     slice_queries q;
     slice_sums sums;
@@ -389,27 +441,24 @@ kernel void attend_matrix(constant attend_args &a [[buffer(0)]],
             simdgroup_load(q.fragments[h][k], slice + 8 * h * STRIDE + 8 * k, STRIDE);
             sums.fragments[h][k] = make_filled_simdgroup_matrix<float, 8>(0.0f);
         }
+        if (is_latent)
+            simdgroup_load(q.rotary[h], staged + 8 * h * STRIDE + MATRIX_MAX_WIDTH + 8 * simd,
+                           STRIDE);
     }
 
-    const uint own_piece = simd * SLICE_PIECES + lane % SLICE_PIECES;
-    const uint own_line = lane / SLICE_PIECES;
     softmax_state state = {MASKED, 0.0f};
-    for (uint index = 0; index < list.n_tiles; index++) {
+    for (uint index = group.y; index < list.n_tiles; index += a.n_splits) {
         const row_tile tile =
             find_tile(a, list, index, lane, page_table, rings, pages, selections + row * a.top_k);
         for (uint first = 0; first < tile.n_rows; first += BAND) {
-            if (has_slice) {
+            if (has_slice || has_key_slice(simd)) {
                 simdgroup_barrier(mem_flags::mem_threadgroup);
-                UNROLL for (uint line = 0; line < BAND; line += 8) {
-                    device const uchar *bytes = row_of(tile, first + line + own_line);
-                    stage_piece(staged + (line + own_line) * STRIDE + own_piece * PIECE,
-                                load_head_piece(tile.format, bytes, own_piece));
-                }
+                stage_band(tile, first, staged, simd, lane);
                 simdgroup_barrier(mem_flags::mem_threadgroup);
-                score_band(q, slice, &memory.scores[simd][0]);
+                score_band(q, staged, simd, &memory.scores[simd][0]);
             }
             threadgroup_barrier(mem_flags::mem_threadgroup);
-            weigh_band(memory, tile.n_rows - first, tid, state);
+            weigh_band(memory, tile.n_rows - first, a.scale, tid, state);
             threadgroup_barrier(mem_flags::mem_threadgroup);
             if (has_slice)
                 add_band(memory, slice, lane, sums);
@@ -419,13 +468,20 @@ kernel void attend_matrix(constant attend_args &a [[buffer(0)]],
 
     UNROLL for (uint bit = 1; bit < BAND; bit *= 2)
         state.total += simd_shuffle_xor(state.total, ushort(bit));
-    const float sink = constants[a.sinks_at + min(first_head + tid / BAND, a.n_heads - 1)];
+    const uint own_head = first_head + tid / BAND;
+    const float sink = sink_of(a, constants, own_head);
     const float top = max(state.top, sink);
     const float kept = exp(state.top - top);
     if (tid % BAND == 0)
-        memory.factors[tid / BAND] = kept / (kept * state.total + exp(sink - top));
+        memory.factors[tid / BAND] =
+            a.leaves_partials ? 1.0f : kept / (kept * state.total + exp(sink - top));
+    if (a.leaves_partials && tid % BAND == 0 && own_head < a.n_heads)
+        *(device float2 *)(out + partial_offset(a, group.z, own_head, group.y) + head_width) =
+            float2(state.top, state.total);
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
+    const uint own_piece = simd * SLICE_PIECES + lane % SLICE_PIECES;
+    const uint own_line = lane / SLICE_PIECES;
     threadgroup float4 *results = &memory.staged[simd * 8 * SLICE / 4];
     UNROLL for (uint h = 0; h < HEAD_FRAGMENTS; h++) {
         UNROLL for (uint k = 0; k < SLICE / 8; k++)
@@ -436,7 +492,11 @@ kernel void attend_matrix(constant attend_args &a [[buffer(0)]],
             p.quads[i] = results[4 * lane + i] * memory.factors[8 * h + own_line];
         simdgroup_barrier(mem_flags::mem_threadgroup);
         const uint head = first_head + 8 * h + own_line;
-        if (head < a.n_heads && own_piece * PIECE < head_width)
+        if (head >= a.n_heads || own_piece * PIECE >= head_width)
+            continue;
+        if (a.leaves_partials)
+            store_piece(out + partial_offset(a, group.z, head, group.y) + own_piece * PIECE, p);
+        else
             store_piece(out + (row * a.n_heads + head) * head_width + own_piece * PIECE,
                         turn_piece(p, own_piece, &memory.turns[0], -1.0f));
     }

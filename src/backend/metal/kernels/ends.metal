@@ -8,28 +8,22 @@ kernel void embed_rows(constant embed_args &a [[buffer(0)]],
                        device const uint4 *constants [[buffer(1)]],
                        device const row_args *rows [[buffer(2)]],
                        device const uchar *embeddings [[buffer(3)]],
-                       device float *out [[buffer(4)]],
-                       threadgroup uint4 *tables [[threadgroup(0)]],
+                       device const int *earlier [[buffer(4)]], device float *out [[buffer(5)]],
+                       threadgroup uint4 *table_memory [[threadgroup(0)]],
                        uint2 place [[thread_position_in_grid]],
                        uint tid [[thread_index_in_threadgroup]])
 {
-    stage_tables(type_bit(table_type), constants, tables, tid, SIMD_LANES);
+    const weight_tables tables =
+        stage_tables(TYPE_BIT(table_type), constants, table_memory, tid, SIMD_LANES);
     if (place.x * PIECE >= a.width)
         return;
-    device const uchar *row = embeddings + ulong(rows[place.y].token) * a.row_bytes;
+    uint token = rows[place.y].token;
+    if (a.takes_earlier && row_follows(rows, place.y))
+        token = uint(max(earlier[place.y - 1], 0));
+    device const uchar *row = embeddings + ulong(token) * a.row_bytes;
     const piece p = load_weights(table_type, row, place.x, tables);
     for (uint copy = 0; copy < a.n_copies; copy++)
         store_piece(out + (ulong(place.y) * a.n_copies + copy) * a.width + place.x * PIECE, p);
-}
-
-// Grid: column, output.
-kernel void gather_rows(constant uint &width [[buffer(0)]],
-                        device const uint *outputs [[buffer(1)]],
-                        device const uint *values [[buffer(2)]], device uint *out [[buffer(3)]],
-                        uint2 place [[thread_position_in_grid]])
-{
-    if (place.x < width)
-        out[ulong(place.y) * width + place.x] = values[ulong(outputs[place.y]) * width + place.x];
 }
 
 // A candidate is a key and an index. A value that is not finite beats all, with the index -1.

@@ -19,20 +19,18 @@ enum {
 };
 
 // Grid: slice, tile of HC_TOKENS rows.
-kernel void hyper_mix(constant hyper_args &a [[buffer(0)]],
-                      device const uint4 *constants [[buffer(1)]],
-                      device const float *streams [[buffer(2)]],
-                      device const float *update [[buffer(3)]],
-                      device const float *mixing [[buffer(4)]], device float4 *out [[buffer(5)]],
-                      device const uchar *fn [[buffer(6)]], device float *sums [[buffer(7)]],
-                      threadgroup uint4 *tables [[threadgroup(0)]],
-                      uint2 group [[threadgroup_position_in_grid]],
-                      uint tid [[thread_index_in_threadgroup]],
-                      uint simd [[simdgroup_index_in_threadgroup]],
-                      uint lane [[thread_index_in_simdgroup]])
+kernel void hyper_mix(
+    constant hyper_args &a [[buffer(0)]], device const uint4 *constants [[buffer(1)]],
+    device const float *streams [[buffer(2)]], device const float *update [[buffer(3)]],
+    device const float *mixing [[buffer(4)]], device float4 *out [[buffer(5)]],
+    device const uchar *fn [[buffer(6)]], device float *sums [[buffer(7)]],
+    threadgroup uint4 *table_memory [[threadgroup(0)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]],
+    uint simd [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]])
 {
     threadgroup float4 staged[HC_TOKENS][STREAMS * SLICE_QUADS];
-    stage_tables(type_bit(fn_type), constants, tables, tid, WIDE_GROUP);
+    const weight_tables tables =
+        stage_tables(TYPE_BIT(fn_type), constants, table_memory, tid, WIDE_GROUP);
     const uint n_slices = a.width / HC_SLICE;
     const uint first_token = group.y * HC_TOKENS;
     const uint n_tokens = min(a.n_tokens - first_token, uint(HC_TOKENS));
@@ -186,5 +184,7 @@ kernel void hyper_finish(constant hyper_args &a [[buffer(0)]],
     UNROLL for (uint i = 0; i < STREAMS * STREAMS; i++)
         mixed_squares = fma(pre[i / STREAMS] * pre[i % STREAMS], gram[i], mixed_squares);
     const float factor = rsqrt(abs(mixed_squares) / float(a.width) + a.eps);
-    out[token * (a.width / 4) + column] = x * factor * load_quad(constants + a.norm_at, column);
+    if (a.norm_at)
+        x = x * factor * load_quad(constants + a.norm_at, column);
+    out[token * (a.width / 4) + column] = x;
 }

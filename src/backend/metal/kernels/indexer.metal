@@ -1,5 +1,7 @@
-// The indexer: rounds the queries, scores every key, and picks the best by a radix select.
+// The indexer: prepares the queries, scores every key, and picks the best by a radix select.
 #include "common/cache.metal"
+
+constant uint key_format [[function_constant(INDEX_KEY_FORMAT)]];
 
 enum {
     STRIDE = INDEX_WIDTH + 8, // padded, so that the rows of a fragment lie in different banks
@@ -10,15 +12,12 @@ enum {
 };
 
 // A SIMD group is a head. Grid: heads, row.
-kernel void round_index_queries(constant index_query_args &a [[buffer(0)]],
-                                device const float *constants [[buffer(1)]],
-                                device const row_args *rows [[buffer(2)]],
-                                device const float4 *queries [[buffer(3)]],
-                                device float4 *out [[buffer(4)]],
-                                uint2 group [[threadgroup_position_in_grid]],
-                                uint tid [[thread_index_in_threadgroup]],
-                                uint simd [[simdgroup_index_in_threadgroup]],
-                                uint lane [[thread_index_in_simdgroup]])
+kernel void make_index_queries(
+    constant index_query_args &a [[buffer(0)]], device const float *constants [[buffer(1)]],
+    device const row_args *rows [[buffer(2)]], device const float4 *queries [[buffer(3)]],
+    device float4 *out [[buffer(4)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]], uint simd [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]])
 {
     threadgroup float2 turns[MAX_ROPE_PAIRS];
     stage_turns(a.rope, constants, rows[group.y].position, turns, tid);
@@ -27,14 +26,23 @@ kernel void round_index_queries(constant index_query_args &a [[buffer(0)]],
     if (head >= a.n_heads)
         return;
     const ulong at = (ulong(group.y) * a.n_heads + head) * SIMD_LANES + lane;
-    const float4 v =
-        turn_quad(queries[at], 4 * lane, INDEX_WIDTH - 2 * a.rope.n_pairs, turns, 1.0f);
-    out[at] = round_quad(hadamard(v, lane), e2m1()).values;
+    const uint n_rotary = 2 * a.rope.n_pairs;
+    float4 v = turn_quad(queries[at], 4 * lane, a.is_plain ? 0 : INDEX_WIDTH - n_rotary, n_rotary,
+                         turns, 1.0f);
+    if (!a.is_plain)
+        v = round_quad(hadamard(v, lane), e2m1()).values;
+    out[at] = v;
 }
 
 INLINE void stage_key_block(device const uchar *key, uint block, threadgroup const float *fp4,
                             threadgroup half *staged)
 {
+    if (key_format == ROW_F16) {
+        UNROLL for (uint i = 0; i < FP4_BLOCK / 8; i++)
+            ((threadgroup uint4 *)staged)[i] =
+                ((device const uint4 *)key)[FP4_BLOCK / 8 * block + i];
+        return;
+    }
     const uint4 words = ((device const uint4 *)key)[block];
     const float scale = scale_of_byte(key[INDEX_WIDTH / 2 + block]);
     UNROLL for (uint i = 0; i < FP4_BLOCK / 4; i++) {
@@ -45,20 +53,16 @@ INLINE void stage_key_block(device const uchar *key, uint block, threadgroup con
     }
 }
 
-// Queries and keys are FP4 values, so half floats hold them exactly. A SIMD group keeps the
-// queries of its heads in registers while tiles of keys pass. Grid: row of the batch, run of keys.
-kernel void score_keys(constant select_args &a [[buffer(0)]],
-                       device const float *constants [[buffer(1)]],
-                       device const row_args *rows [[buffer(2)]],
-                       device const uint *page_table [[buffer(3)]],
-                       device const uchar *pages [[buffer(4)]],
-                       device const float *queries [[buffer(5)]],
-                       device const float *head_weights [[buffer(6)]],
-                       device float *scores [[buffer(7)]],
-                       uint2 group [[threadgroup_position_in_grid]],
-                       uint tid [[thread_index_in_threadgroup]],
-                       uint simd [[simdgroup_index_in_threadgroup]],
-                       uint lane [[thread_index_in_simdgroup]])
+// Half floats hold keys and FP4 queries exactly. A SIMD group keeps the queries of its heads in
+// registers while tiles of keys pass; where there are few heads, several have the same ones and
+// share each tile. Grid: row of the batch, run of keys.
+kernel void score_keys(
+    constant select_args &a [[buffer(0)]], device const float *constants [[buffer(1)]],
+    device const row_args *rows [[buffer(2)]], device const uint *page_table [[buffer(3)]],
+    device const uchar *pages [[buffer(4)]], device const float *queries [[buffer(5)]],
+    device const float *head_weights [[buffer(6)]], device float *scores [[buffer(7)]],
+    uint2 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]],
+    uint simd [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]])
 {
     // The queries pass through here first; then it holds a tile of keys and their products.
     threadgroup float4 memory[INDEX_MAX_HEADS * STRIDE / 8];
@@ -75,8 +79,12 @@ kernel void score_keys(constant select_args &a [[buffer(0)]],
     if (n_visible <= a.top_k || first_key >= n_visible)
         return;
 
+    const uint set_bits = a.n_heads > 2 * SIMD_HEADS ? 2 : a.n_heads > SIMD_HEADS ? 1 : 0;
+    const uint first_head = (simd & ((1u << set_bits) - 1)) * SIMD_HEADS;
+    const uint n_own_keys = 8u << set_bits;
+    const uint first_own_key = (simd >> set_bits) * n_own_keys;
     const uint head_pieces = INDEX_WIDTH / PIECE;
-    for (uint i = tid; i < INDEX_MAX_HEADS * head_pieces; i += NARROW_GROUP) {
+    for (uint i = tid; i < (SIMD_HEADS << set_bits) * head_pieces; i += NARROW_GROUP) {
         piece q = zero_piece();
         if (i < a.n_heads * head_pieces)
             q = load_piece(queries + row * a.n_heads * INDEX_WIDTH + i * PIECE);
@@ -90,7 +98,7 @@ kernel void score_keys(constant select_args &a [[buffer(0)]],
     simdgroup_half8x8 q[SIMD_HEADS / 8][INDEX_WIDTH / 8];
     UNROLL for (uint h = 0; h < SIMD_HEADS / 8; h++)
         UNROLL for (uint k = 0; k < INDEX_WIDTH / 8; k++)
-            simdgroup_load(q[h][k], staged + (simd * SIMD_HEADS + 8 * h) * STRIDE + 8 * k, STRIDE);
+            simdgroup_load(q[h][k], staged + (first_head + 8 * h) * STRIDE + 8 * k, STRIDE);
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     const uint key_blocks = INDEX_WIDTH / FP4_BLOCK;
@@ -102,26 +110,25 @@ kernel void score_keys(constant select_args &a [[buffer(0)]],
                         staged + tid / key_blocks * STRIDE + tid % key_blocks * FP4_BLOCK);
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
-        float score = 0.0f;
-        if (simd * SIMD_HEADS < a.n_heads) {
-            for (uint first = 0; first < ROW_TILE; first += 8) {
-                simdgroup_float8x8 sums[SIMD_HEADS / 8];
+        for (uint first = first_own_key; first < first_own_key + n_own_keys; first += 8) {
+            simdgroup_float8x8 sums[SIMD_HEADS / 8];
+            UNROLL for (uint h = 0; h < SIMD_HEADS / 8; h++)
+                sums[h] = make_filled_simdgroup_matrix<float, 8>(0.0f);
+            UNROLL for (uint k = 0; k < INDEX_WIDTH / 8; k++) {
+                simdgroup_half8x8 keys;
+                simdgroup_load(keys, staged + first * STRIDE + 8 * k, STRIDE, ulong2(0, 0), true);
                 UNROLL for (uint h = 0; h < SIMD_HEADS / 8; h++)
-                    sums[h] = make_filled_simdgroup_matrix<float, 8>(0.0f);
-                UNROLL for (uint k = 0; k < INDEX_WIDTH / 8; k++) {
-                    simdgroup_half8x8 keys;
-                    simdgroup_load(keys, staged + first * STRIDE + 8 * k, STRIDE, ulong2(0, 0),
-                                   true);
-                    UNROLL for (uint h = 0; h < SIMD_HEADS / 8; h++)
-                        simdgroup_multiply_accumulate(sums[h], q[h][k], keys, sums[h]);
-                }
-                UNROLL for (uint h = 0; h < SIMD_HEADS / 8; h++)
-                    simdgroup_store(sums[h], products + 8 * h * ROW_TILE + first, ROW_TILE);
+                    simdgroup_multiply_accumulate(sums[h], q[h][k], keys, sums[h]);
             }
-            simdgroup_barrier(mem_flags::mem_threadgroup);
+            UNROLL for (uint h = 0; h < SIMD_HEADS / 8; h++)
+                simdgroup_store(sums[h], products + 8 * h * ROW_TILE + first, ROW_TILE);
+        }
+        simdgroup_barrier(mem_flags::mem_threadgroup);
+        float score = 0.0f;
+        if (lane - first_own_key < n_own_keys) {
             UNROLL for (uint h = 0; h < SIMD_HEADS; h++)
-                score = fma(weights[simd * SIMD_HEADS + h],
-                            max(products[h * ROW_TILE + lane], 0.0f), score);
+                score =
+                    fma(weights[first_head + h], max(products[h * ROW_TILE + lane], 0.0f), score);
         }
         partial[simd][lane] = score;
         threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -241,10 +248,10 @@ kernel void select_candidates(constant select_args &a [[buffer(0)]],
 {
     threadgroup select_memory memory;
     const uint n_visible = visible_rows(a.keys, rows[a.first_row + group.x].position);
-    const uint first_key = group.y * SELECT_CHUNK;
+    const uint first_key = group.y * a.chunk_keys;
     if (n_visible <= a.top_k || first_key >= n_visible)
         return;
-    const uint n = min(n_visible - first_key, uint(SELECT_CHUNK));
+    const uint n = min(n_visible - first_key, a.chunk_keys);
     device const float *scores = all_scores + ulong(group.x) * a.score_stride + first_key;
     const ulong first_place = ulong(group.x) * a.candidate_stride + group.y * a.top_k;
     winners w = find_winners(scores, n, min(n, a.top_k), memory, tid);
@@ -275,11 +282,11 @@ kernel void select_keys(constant select_args &a [[buffer(0)]],
             selection[i] = i;
         return;
     }
-    if (a.in_two_rounds)
-        n = n / SELECT_CHUNK * a.top_k + min(n % SELECT_CHUNK, a.top_k);
-    const ulong first = ulong(batch_row) * (a.in_two_rounds ? a.candidate_stride : a.score_stride);
+    if (a.chunk_keys)
+        n = n / a.chunk_keys * a.top_k + min(n % a.chunk_keys, a.top_k);
+    const ulong first = ulong(batch_row) * (a.chunk_keys ? a.candidate_stride : a.score_stride);
     winners w = find_winners(all_scores + first, n, a.top_k, memory, tid);
     for (uint i = w.first; i < w.end; i++)
         if (take_winner(w, all_scores[first + i]))
-            selection[w.place++] = a.in_two_rounds ? candidates[first + i] : i;
+            selection[w.place++] = a.chunk_keys ? candidates[first + i] : i;
 }

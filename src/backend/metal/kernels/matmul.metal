@@ -3,13 +3,15 @@
 // A threadgroup makes 64 rows for 64 tokens. At each step every thread decodes one piece of the
 // weights and converts one of the inputs to half floats; sums are float. A SIMD group owns 16 rows
 // for all the tokens and skips those that a tile lacks, so an expert with few tokens costs little.
+#include "common/experts.metal"
 #include "common/weights.metal"
 
 constant uint weight_type [[function_constant(MATMUL_TYPE)]];
 constant uint up_type [[function_constant(MATMUL_UP_TYPE)]];
 // Each SIMD group takes 8 rows of the gate and the same 8 of up, and writes their SwiGLU.
 constant uint is_gated [[function_constant(MATMUL_GATED)]];
-// The tokens are an expert_tile's choices, and the matrix is that expert's.
+// The tokens are an expert_tile's choices, and the matrix is that expert's. The product that is
+// not gated makes the parts: it multiplies by the choices' weights.
 constant uint is_routed [[function_constant(MATMUL_ROUTED)]];
 
 enum {
@@ -52,9 +54,10 @@ kernel void multiply_tiles(
     device const float *x [[buffer(2)]], device float *out [[buffer(3)]],
     device const uchar *weights [[buffer(4)]], device const uchar *up [[buffer(5)]],
     device const expert_tile *tiles [[buffer(6)]], device const uint *choices [[buffer(7)]],
-    threadgroup uint4 *tables [[threadgroup(0)]], uint3 group [[threadgroup_position_in_grid]],
-    uint tid [[thread_index_in_threadgroup]], uint simd [[simdgroup_index_in_threadgroup]],
-    uint lane [[thread_index_in_simdgroup]])
+    device const float *choice_weights [[buffer(8)]],
+    threadgroup uint4 *table_memory [[threadgroup(0)]],
+    uint3 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]],
+    uint simd [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]])
 {
     threadgroup float4 memory[2 * MATMUL_TILE * STRIDE / 8];
     threadgroup half *staged_weights = (threadgroup half *)memory;
@@ -65,7 +68,11 @@ kernel void multiply_tiles(
         is_routed ? tiles[group.y].n_choices : min(a.n_tokens - first_token, uint(MATMUL_TILE));
     if (n_tokens == 0)
         return;
-    stage_tables(type_bit(weight_type) | type_bit(up_type), constants, tables, tid, NARROW_GROUP);
+    const bool is_absent = is_routed && tiles[group.y].matrix == EXPERT_ABSENT;
+    if (is_absent && is_gated)
+        return;
+    const weight_tables tables = stage_tables(TYPE_BIT(weight_type) | TYPE_BIT(up_type), constants,
+                                              table_memory, tid, NARROW_GROUP);
 
     // What this thread stages: one side of a line of each operand.
     const uint line = tid / 2;
@@ -73,20 +80,22 @@ kernel void multiply_tiles(
     const uint simd_rows = is_gated ? BAND / 2 : BAND;
     const uint first_row = ((is_routed ? group.x : group.y) * N_BANDS + simd) * simd_rows;
     const bool is_up = is_gated && line % BAND >= simd_rows;
-    const ulong row = ulong(is_routed ? tiles[group.y].expert : group.z) * a.weights.n_rows +
-                      min(first_row + line % simd_rows, a.weights.n_rows - 1);
+    const uint matrix = is_routed ? uint(max(tiles[group.y].matrix, 0)) : group.z;
+    const ulong row =
+        ulong(matrix) * a.weights.n_rows + min(first_row + line % simd_rows, a.weights.n_rows - 1);
     device const uchar *weight_row =
         is_up ? up + row * a.up.row_bytes : weights + row * a.weights.row_bytes;
     const uint token = first_token + min(line, n_tokens - 1);
     const uint input_row = is_routed ? choices[token] / a.choices_per_input : token;
-    device const float *input = x + (ulong(input_row) * a.n_groups + group.z) * a.n_columns;
+    device const float *input = x + (ulong(input_row) * a.n_groups + group.z) * a.run_width;
     const bool stages_input = line / BAND * BAND < n_tokens;
 
     tile_sums sums;
     UNROLL for (uint t = 0; t < 2 * N_BANDS; t++)
         UNROLL for (uint r = 0; r < 2; r++)
             sums.fragments[t][r] = make_filled_simdgroup_matrix<float, 8>(0.0f);
-    for (uint depth = 0; depth < a.n_columns / DEPTH; depth++) {
+    const uint n_depths = is_absent ? 0 : a.n_columns / DEPTH;
+    for (uint depth = 0; depth < n_depths; depth++) {
         // Loaded before the barrier, so that the wait for memory overlaps the others' products.
         const piece w =
             load_weights(is_up ? up_type : weight_type, weight_row, 2 * depth + side, tables);
@@ -119,8 +128,9 @@ kernel void multiply_tiles(
                 continue;
             threadgroup const float *sum = band_sums + t % BAND * BAND + r;
             const uint out_row = is_routed ? choices[first_token + t] : first_token + t;
+            const float factor = is_routed && !is_absent ? choice_weights[out_row] : 1.0f;
             out[(ulong(out_row) * a.n_groups + group.z) * a.weights.n_rows + first_row + r] =
-                is_gated ? swiglu_of(sum[0], sum[BAND / 2], a.limit) : sum[0];
+                is_gated ? swiglu_of(sum[0], sum[BAND / 2], a.limit) : sum[0] * factor;
         }
         simdgroup_barrier(mem_flags::mem_threadgroup);
     }

@@ -1,6 +1,5 @@
-// Chooses each row's experts; for prefill, also sorts the choices by expert and adds up the
-// results.
-#include "common/base.metal"
+// Chooses each row's experts; for prefill, also sorts the choices by expert.
+#include "common/experts.metal"
 
 // Metal has no log1p. Dividing by the rounded excess over 1 cancels the error of adding 1.
 INLINE float softplus_of(float x)
@@ -10,6 +9,11 @@ INLINE float softplus_of(float x)
     const float small = precise::exp(x);
     const float sum = 1.0f + small;
     return sum == 1.0f ? small : precise::log(sum) * (small / (sum - 1.0f));
+}
+
+INLINE float affinity_of(float score, bool by_sigmoid)
+{
+    return by_sigmoid ? 1.0f / (1.0f + precise::exp(-score)) : precise::sqrt(softplus_of(score));
 }
 
 // An expert's rank is the number of experts that beat it, which needs no round for each choice.
@@ -31,7 +35,7 @@ kernel void route_rows(constant route_args &a [[buffer(0)]],
     if (a.n_experts + tid < 4 * n_quads)
         keys[a.n_experts + tid] = 0;
     for (uint e = tid; e < a.n_experts; e += WIDE_GROUP) {
-        const float affinity = precise::sqrt(softplus_of(scores[ulong(row) * a.n_experts + e]));
+        const float affinity = affinity_of(scores[ulong(row) * a.n_experts + e], a.by_sigmoid != 0);
         affinities[e] = affinity;
         keys[e] = ordered_key(a.has_bias ? affinity + constants[a.bias_at + e] : affinity);
     }
@@ -64,6 +68,47 @@ kernel void route_rows(constant route_args &a [[buffer(0)]],
     weights[row * a.n_used + tid] = a.scale * affinities[chosen[tid]] / (sum + 1e-20f);
 }
 
+// The choices of absent experts are in bucket 0, and those for later in none.
+INLINE uint bucket_of(constant grouping_args &a, int id)
+{
+    const int matrix = matrix_of(a.held, id);
+    return matrix == EXPERT_LATER ? UINT_MAX : matrix == EXPERT_ABSENT ? 0u : uint(matrix) + 1;
+}
+
+struct placed {
+    uint n_choices, n_tiles;
+};
+
+// One SIMD group turns the counts of `n` buckets into their first places, and writes their tiles.
+INLINE placed place_buckets(constant grouping_args &a, threadgroup atomic_uint *cursors,
+                            uint first_bucket, uint n, placed done, device expert_tile *tiles,
+                            uint lane)
+{
+    for (uint base = 0; base < n; base += SIMD_LANES) {
+        const uint i = base + lane;
+        const uint count = i < n ? atomic_load_explicit(&cursors[i], memory_order_relaxed) : 0u;
+        const uint total = simd_sum(count);
+        if (total == 0)
+            continue;
+        const uint own_tiles = divide_up(count, MATMUL_TILE);
+        const uint first = done.n_choices + simd_prefix_exclusive_sum(count);
+        const uint first_tile = done.n_tiles + simd_prefix_exclusive_sum(own_tiles);
+        done.n_choices += total;
+        done.n_tiles += simd_sum(own_tiles);
+        if (i < n)
+            atomic_store_explicit(&cursors[i], first, memory_order_relaxed);
+        const uint bucket = first_bucket + i;
+        for (uint t = 0; t < own_tiles && first_tile + t < a.n_tiles; t++) {
+            tiles[first_tile + t].matrix = bucket == 0 ? int(EXPERT_ABSENT) : int(bucket - 1);
+            tiles[first_tile + t].first = first + t * MATMUL_TILE;
+            tiles[first_tile + t].n_choices = min(count - t * MATMUL_TILE, uint(MATMUL_TILE));
+        }
+    }
+    return done;
+}
+
+enum { SORT_BUCKETS = 4096 }; // at a time: a cache of experts has more than a threadgroup can count
+
 // A counting sort in one threadgroup. An expert's choices come in no fixed order, on which no
 // result depends. Tiles that are left over are empty.
 kernel void group_choices(constant grouping_args &a [[buffer(0)]],
@@ -72,55 +117,29 @@ kernel void group_choices(constant grouping_args &a [[buffer(0)]],
                           device uint *choices [[buffer(3)]],
                           uint tid [[thread_index_in_threadgroup]])
 {
-    threadgroup atomic_uint cursors[MAX_EXPERTS];
-    for (uint e = tid; e < a.n_experts; e += WIDE_GROUP)
-        atomic_store_explicit(&cursors[e], 0u, memory_order_relaxed);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    for (uint c = tid; c < a.n_choices; c += WIDE_GROUP)
-        atomic_fetch_add_explicit(&cursors[ids[c]], 1u, memory_order_relaxed);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-
-    if (tid < SIMD_LANES) {
-        uint n_placed = 0;
-        uint n_tiles = 0;
-        for (uint base = 0; base < a.n_experts; base += SIMD_LANES) {
-            const uint e = base + tid;
-            const uint count =
-                e < a.n_experts ? atomic_load_explicit(&cursors[e], memory_order_relaxed) : 0u;
-            const uint own_tiles = divide_up(count, MATMUL_TILE);
-            const uint first = n_placed + simd_prefix_exclusive_sum(count);
-            const uint first_tile = n_tiles + simd_prefix_exclusive_sum(own_tiles);
-            n_placed += simd_sum(count);
-            n_tiles += simd_sum(own_tiles);
-            if (e < a.n_experts)
-                atomic_store_explicit(&cursors[e], first, memory_order_relaxed);
-            for (uint t = 0; t < own_tiles; t++) {
-                tiles[first_tile + t].expert = e;
-                tiles[first_tile + t].first = first + t * MATMUL_TILE;
-                tiles[first_tile + t].n_choices = min(count - t * MATMUL_TILE, uint(MATMUL_TILE));
-            }
+    threadgroup atomic_uint cursors[SORT_BUCKETS];
+    placed done = {0, 0};
+    for (uint first = 0; first <= a.held.n_matrices; first += SORT_BUCKETS) {
+        const uint n = min(a.held.n_matrices + 1 - first, uint(SORT_BUCKETS));
+        for (uint i = tid; i < n; i += WIDE_GROUP)
+            atomic_store_explicit(&cursors[i], 0u, memory_order_relaxed);
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        for (uint c = tid; c < a.n_choices; c += WIDE_GROUP) {
+            const uint i = bucket_of(a, ids[c]) - first;
+            if (i < n)
+                atomic_fetch_add_explicit(&cursors[i], 1u, memory_order_relaxed);
         }
-        for (uint t = n_tiles + tid; t < a.n_tiles; t += SIMD_LANES)
-            tiles[t].n_choices = 0;
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        if (tid < SIMD_LANES)
+            done = place_buckets(a, cursors, first, n, done, tiles, tid);
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        for (uint c = tid; c < a.n_choices; c += WIDE_GROUP) {
+            const uint i = bucket_of(a, ids[c]) - first;
+            if (i < n)
+                choices[atomic_fetch_add_explicit(&cursors[i], 1u, memory_order_relaxed)] = c;
+        }
+        threadgroup_barrier(mem_flags::mem_threadgroup);
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    for (uint c = tid; c < a.n_choices; c += WIDE_GROUP)
-        choices[atomic_fetch_add_explicit(&cursors[ids[c]], 1u, memory_order_relaxed)] = c;
-}
-
-// Grid: column, row.
-kernel void combine_experts(constant combine_args &a [[buffer(0)]],
-                            device const float *results [[buffer(1)]],
-                            device const float *weights [[buffer(2)]],
-                            device const float *addend [[buffer(3)]],
-                            device float *out [[buffer(4)]],
-                            uint2 place [[thread_position_in_grid]])
-{
-    if (place.x >= a.width)
-        return;
-    const ulong at = ulong(place.y) * a.width + place.x;
-    float sum = a.has_addend ? addend[at] : 0.0f;
-    for (uint c = place.y * a.n_used; c < (place.y + 1) * a.n_used; c++)
-        sum = fma(weights[c], results[ulong(c) * a.width + place.x], sum);
-    out[at] = sum;
+    for (uint t = done.n_tiles + tid; tid < SIMD_LANES && t < a.n_tiles; t += SIMD_LANES)
+        tiles[t].n_choices = 0;
 }

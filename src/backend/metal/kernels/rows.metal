@@ -1,5 +1,5 @@
 // The small jobs that follow a layer's first projection, side by side in one dispatch: norms, the
-// window row, and the compressors with their pooling, norm, rotation and packing.
+// window and latent rows, and the compressors with their pooling, norm, rotation and packing.
 #include "common/cache.metal"
 
 struct pending_pair {
@@ -76,6 +76,10 @@ INLINE void store_row(constant row_job &job, uint row_bytes, float4 v, device uc
         if (column < n_codes && column % FP8_BLOCK == 0)
             row[job.width + n_rotary + column / FP8_BLOCK] = uchar(r.scale_byte);
         used_bytes = job.width + n_rotary + divide_up(n_codes, FP8_BLOCK);
+    } else if (job.format == ROW_F16) {
+        if (column < job.width)
+            ((device half4 *)row)[tid] = half4(v);
+        used_bytes = 2 * job.width;
     } else if (column < job.width) {
         ((device float4 *)row)[tid] = v;
     }
@@ -83,50 +87,78 @@ INLINE void store_row(constant row_job &job, uint row_bytes, float4 v, device uc
         row[used_bytes + tid] = 0;
 }
 
-// Grid: row, job. A prefill step outruns the pending ring, so it saves in a dispatch of its own.
-kernel void run_row_jobs(constant rows_args &a [[buffer(0)]],
-                         device const float *constants [[buffer(1)]],
-                         device const row_args *rows [[buffer(2)]],
-                         device const uint *page_table [[buffer(3)]],
-                         device float *scratch [[buffer(4)]], device uchar *rings [[buffer(5)]],
-                         device uchar *pages [[buffer(6)]],
-                         uint2 group [[threadgroup_position_in_grid]],
-                         uint tid [[thread_index_in_threadgroup]],
-                         uint simd [[simdgroup_index_in_threadgroup]],
-                         uint lane [[thread_index_in_simdgroup]])
+// The addition that may come first has sum_runs' order, and a thread reads back only its own sums.
+INLINE void normalise_row(constant row_job &job, device const float *constants,
+                          device float *scratch, uint row, threadgroup float *partial, uint tid)
 {
-    threadgroup float partial[WIDE_GROUP / SIMD_LANES];
+    const uint n_quads = job.width / 4;
+    device float *own = scratch + ulong(row) * job.width;
+    device const float *addends = scratch + job.addends_at + ulong(row) * job.n_addends * job.width;
+    float squares = 0.0f;
+    for (uint i = tid; i < n_quads; i += WIDE_GROUP) {
+        float4 v = load_quad(own + job.in_at, i);
+        for (uint run = 0; run < job.n_addends; run++)
+            v += load_quad(addends, run * n_quads + i);
+        if (job.n_addends)
+            ((device float4 *)(own + job.sum_at))[i] = v;
+        squares += dot(v, v);
+    }
+    const float factor = rsqrt(group_sum(squares, partial, tid) / float(job.width) + job.eps);
+    device const float *sum = own + (job.n_addends ? job.sum_at : job.in_at);
+    for (uint i = tid; i < n_quads; i += WIDE_GROUP)
+        ((device float4 *)(own + job.out_at))[i] =
+            load_quad(sum, i) * factor * load_quad(constants + job.norm_at, i);
+}
+
+// Thread i holds quad i, and all threads must call this. `partial` has room for two group sums.
+INLINE float4 normalise_quad(constant row_job &job, device const float *constants, float4 v,
+                             threadgroup float *partial, uint tid)
+{
+    const bool is_normed = 4 * tid < job.n_normed;
+    if (job.bias_at) {
+        const float total = group_sum(is_normed ? sum_of(v) : 0.0f, partial, tid);
+        v -= is_normed ? total / float(job.n_normed) : 0.0f;
+    }
+    const float squares =
+        group_sum(is_normed ? dot(v, v) : 0.0f, partial + WIDE_GROUP / SIMD_LANES, tid);
+    if (!is_normed)
+        return v;
+    v = v * rsqrt(squares / float(job.n_normed) + job.eps) *
+        load_quad(constants + job.norm_at, tid);
+    if (job.bias_at)
+        v += load_quad(constants + job.bias_at, tid);
+    return v;
+}
+
+// Grid: row, job. A prefill step outruns the pending ring, so it saves in a dispatch of its own.
+kernel void run_row_jobs(
+    constant rows_args &a [[buffer(0)]], device const float *constants [[buffer(1)]],
+    device const row_args *rows [[buffer(2)]], device const uint *page_table [[buffer(3)]],
+    device float *scratch [[buffer(4)]], device uchar *rings [[buffer(5)]],
+    device uchar *pages [[buffer(6)]], uint2 group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]], uint simd [[simdgroup_index_in_threadgroup]])
+{
+    threadgroup float partial[2 * WIDE_GROUP / SIMD_LANES];
     threadgroup float2 turns[MAX_ROPE_PAIRS];
     constant row_job &job = a.jobs[group.y];
     const uint row = group.x;
-    const uint n_quads = job.width / 4;
-    device const float *input = scratch + job.in_at + ulong(row) * job.width;
-    device const float *norm_weights = constants + job.norm_at;
-
     if (job.kind == JOB_NORM) {
-        if (!a.makes_rows)
-            return;
-        float squares = 0.0f;
-        for (uint i = tid; i < n_quads; i += WIDE_GROUP)
-            squares += dot(load_quad(input, i), load_quad(input, i));
-        const float factor =
-            rsqrt(group_sum(squares, partial, simd, lane) / float(job.width) + job.eps);
-        device float4 *out = (device float4 *)(scratch + job.out_at + ulong(row) * job.width);
-        for (uint i = tid; i < n_quads; i += WIDE_GROUP)
-            out[i] = load_quad(input, i) * factor * load_quad(norm_weights, i);
+        if (a.makes_rows)
+            normalise_row(job, constants, scratch, row, partial, tid);
         return;
     }
 
+    const uint n_quads = job.width / 4;
     const uint slot = rows[row].slot;
     const uint position = rows[row].position;
     const bool compresses = job.kind == JOB_COMPRESS;
-    device uchar *ring_row = rings + ring_offset(job.ring, slot, position);
     if (compresses && a.saves_pending && row + job.ring.capacity >= a.n_rows) {
+        device float4 *saved = (device float4 *)(rings + ring_offset(job.ring, slot, position));
         const uint n_in = job.overlap ? 2 * n_quads : n_quads;
         for (uint i = tid; i < n_in; i += WIDE_GROUP) {
             const pending_pair pair = load_pending(job, constants, scratch, rows, rings, row, 0, i);
-            ((device float4 *)ring_row)[i] = pair.value;
-            ((device float4 *)ring_row)[n_in + i] = pair.score;
+            saved[i] = pair.value;
+            saved[n_in + i] = pair.score;
         }
     }
     if (!a.makes_rows || (compresses && (position + 1) % job.pages.ratio != 0))
@@ -138,31 +170,14 @@ kernel void run_row_jobs(constant rows_args &a [[buffer(0)]],
     if (tid < n_quads && compresses)
         v = pool_group(job, constants, scratch, rows, rings, row, tid);
     else if (tid < n_quads)
-        v = load_quad(input, tid);
-    const float factor =
-        rsqrt(group_sum(dot(v, v), partial, simd, lane) / float(job.width) + job.eps);
+        v = load_quad(scratch + job.in_at + ulong(row) * job.width, tid);
+    v = normalise_quad(job, constants, v, partial, tid);
     if (simd * SIMD_LANES >= n_quads)
         return;
-    if (tid < n_quads)
-        v = turn_quad(v * factor * load_quad(norm_weights, tid), 4 * tid,
-                      job.width - 2 * job.rope.n_pairs, turns, 1.0f);
+    v = turn_quad(v, 4 * tid, job.first_rotary, 2 * job.rope.n_pairs, turns, 1.0f);
+    const bool in_ring = job.kind == JOB_KV_STORE;
     device uchar *out =
-        compresses ? pages + paged_offset(job.pages, page_table, slot, position / job.pages.ratio)
-                   : ring_row;
-    store_row(job, compresses ? job.pages.row_bytes : job.ring.row_bytes, v, out, tid);
-}
-
-// Moves window rows between a sequence's ring and the longer one that a prefill step works in.
-// Grid: position.
-kernel void copy_ring_rows(constant ring_copy_args &a [[buffer(0)]],
-                           device uchar *rings [[buffer(1)]],
-                           uint index [[threadgroup_position_in_grid]],
-                           uint tid [[thread_index_in_threadgroup]])
-{
-    const uint position = a.first_position + index;
-    device const uint4 *from =
-        (device const uint4 *)(rings + ring_offset(a.from, a.slot, position));
-    device uint4 *to = (device uint4 *)(rings + ring_offset(a.to, a.slot, position));
-    for (uint i = tid; i < a.from.row_bytes / 16; i += SIMD_LANES)
-        to[i] = from[i];
+        in_ring ? rings + ring_offset(job.ring, slot, position)
+                : pages + paged_offset(job.pages, page_table, slot, position / job.pages.ratio);
+    store_row(job, in_ring ? job.ring.row_bytes : job.pages.row_bytes, v, out, tid);
 }

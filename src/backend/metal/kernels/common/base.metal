@@ -22,6 +22,12 @@ INLINE uint divide_up(uint n, uint unit)
     return (n + unit - 1) / unit;
 }
 
+// Whether the step's row before this one is the same sequence's.
+INLINE bool row_follows(device const row_args *rows, uint row)
+{
+    return row > 0 && rows[row - 1].slot == rows[row].slot;
+}
+
 INLINE piece zero_piece()
 {
     piece p;
@@ -117,11 +123,12 @@ INLINE uint ordered_key(float x)
 }
 
 // The sum over a WIDE_GROUP, for all its threads. `partial` has a float for each SIMD group.
-INLINE float group_sum(float x, threadgroup float *partial, uint simd, uint lane)
+INLINE float group_sum(float x, threadgroup float *partial, uint tid)
 {
+    const uint lane = tid % SIMD_LANES;
     x = simd_sum(x);
     if (lane == 0)
-        partial[simd] = x;
+        partial[tid / SIMD_LANES] = x;
     threadgroup_barrier(mem_flags::mem_threadgroup);
     return simd_sum(lane < WIDE_GROUP / SIMD_LANES ? partial[lane] : 0.0f);
 }

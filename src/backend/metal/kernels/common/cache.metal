@@ -2,7 +2,7 @@
 #pragma once
 #include "base.metal"
 
-enum { ROW_F32, ROW_FP8, ROW_FP4 };
+enum { ROW_F32, ROW_FP8, ROW_FP4, ROW_F16 };
 enum { FP8_BLOCK = 64, FP4_BLOCK = 32, MAX_ROPE_PAIRS = 64 };
 
 INLINE ulong ring_offset(constant ring_args &ring, uint slot, uint position)
@@ -33,12 +33,12 @@ INLINE void stage_turns(constant rope_args &rope, device const float *constants,
     turns[thread_index] = float2(precise::cos(angle), precise::sin(angle));
 }
 
-// `v` is the quad that starts at `column` of a vector whose values turn from `first_rotary` on.
-// A direction of -1 turns them back.
-INLINE float4 turn_quad(float4 v, uint column, uint first_rotary, threadgroup const float2 *turns,
-                        float direction)
+// `v` is the quad that starts at `column` of a vector whose `n_rotary` values from `first_rotary`
+// on turn. A direction of -1 turns them back.
+INLINE float4 turn_quad(float4 v, uint column, uint first_rotary, uint n_rotary,
+                        threadgroup const float2 *turns, float direction)
 {
-    if (column < first_rotary)
+    if (column < first_rotary || column >= first_rotary + n_rotary)
         return v;
     const float2 a = turns[(column - first_rotary) / 2];
     const float2 b = turns[(column - first_rotary) / 2 + 1];
@@ -117,7 +117,7 @@ INLINE float4 e4m3_quad(uint word)
     return float4(shuffled.x, shuffled.z, shuffled.y, shuffled.w);
 }
 
-// Piece `index` of a ROW_F32 or ROW_FP8 row.
+// Piece `index` of a row in any format but ROW_FP4.
 INLINE piece load_row_piece(uint format, uint width, uint n_rotary, device const uchar *row,
                             uint index)
 {
@@ -125,6 +125,8 @@ INLINE piece load_row_piece(uint format, uint width, uint n_rotary, device const
     const uint n_codes = width - n_rotary;
     if (format == ROW_F32)
         return load_piece((device const float *)row + column);
+    if (format == ROW_F16)
+        return load_half_piece(row + 2 * column);
     if (column >= n_codes)
         return load_half_piece(row + 2 * column - n_codes);
     const uint4 words = ((device const uint4 *)row)[index];

@@ -9,8 +9,16 @@ enum {
     TYPE_F16 = 1,
     TYPE_Q8_0 = 8,
     TYPE_Q2_K = 10,
+    TYPE_Q3_K = 11,
     TYPE_Q4_K = 12,
+    TYPE_Q5_K = 13,
+    TYPE_Q6_K = 14,
     TYPE_IQ2_XXS = 16,
+    TYPE_IQ2_XS = 17,
+    TYPE_IQ3_XXS = 18,
+    TYPE_IQ3_S = 21,
+    TYPE_IQ2_S = 22,
+    TYPE_IQ4_XS = 23,
     TYPE_BF16 = 30,
     TYPE_MXFP4 = 39,
 };
@@ -23,8 +31,16 @@ enum {
     X(TYPE_BF16, decode_bf16, 1, false)                                                            \
     X(TYPE_Q8_0, decode_q8_0, 1, false)                                                            \
     X(TYPE_Q2_K, decode_q2_k, 2, true)                                                             \
+    X(TYPE_Q3_K, decode_q3_k, 2, true)                                                             \
     X(TYPE_Q4_K, decode_q4_k, 2, true)                                                             \
+    X(TYPE_Q5_K, decode_q5_k, 2, true)                                                             \
+    X(TYPE_Q6_K, decode_q6_k, 2, true)                                                             \
     X(TYPE_IQ2_XXS, decode_iq2_xxs, 2, false)                                                      \
+    X(TYPE_IQ2_XS, decode_iq2_xs, 2, false)                                                        \
+    X(TYPE_IQ2_S, decode_iq2_s, 2, false)                                                          \
+    X(TYPE_IQ3_XXS, decode_iq3_xxs, 2, false)                                                      \
+    X(TYPE_IQ3_S, decode_iq3_s, 2, false)                                                          \
+    X(TYPE_IQ4_XS, decode_iq4_xs, 2, false)                                                        \
     X(TYPE_MXFP4, decode_mxfp4, 2, false)
 
 // weight = scale * code - offset
@@ -33,28 +49,41 @@ struct coded_piece {
     float scale, offset;
 };
 
+// The decoding tables in threadgroup memory, with the grids of these types only.
+struct weight_tables {
+    threadgroup const uint4 *memory;
+    uint types;
+};
+
 // Piece `side`, 0 or 1, of the 32 values from 32 * `pair` on.
 struct piece_place {
     device const uchar *row;
     uint pair, side;
-    threadgroup const uint4 *tables;
+    weight_tables tables;
 };
 
-INLINE uint type_bit(uint type)
+INLINE void copy_table(device const uint4 *from, threadgroup uint4 *to, uint n_bytes,
+                       uint thread_index, uint n_threads)
 {
-    return 1u << (type % 32);
+    for (uint i = thread_index; i < n_bytes / 16; i += n_threads)
+        to[i] = from[i];
 }
 
-// The host sizes `tables` by the same rule.
-INLINE void stage_tables(uint types, device const uint4 *source, threadgroup uint4 *tables,
-                         uint thread_index, uint n_threads)
+// The host sizes `memory` by the same rule.
+INLINE weight_tables stage_tables(uint types, device const uint4 *source, threadgroup uint4 *memory,
+                                  uint thread_index, uint n_threads)
 {
-    if (!(types & (type_bit(TYPE_IQ2_XXS) | type_bit(TYPE_MXFP4))))
-        return;
-    const uint n_bytes = types & type_bit(TYPE_IQ2_XXS) ? TABLES_END : TABLE_IQ2_SIGNS;
-    for (uint i = thread_index; i < n_bytes / 16; i += n_threads)
-        tables[i] = source[i];
+    const weight_tables tables = {memory, types};
+    const bool has_grids = GRID_BYTES(types) > 0;
+    if (!has_grids && !(types & (TYPE_BIT(TYPE_IQ4_XS) | TYPE_BIT(TYPE_MXFP4))))
+        return tables;
+    copy_table(source, memory, has_grids ? TABLE_GRIDS : TABLE_SIGNS, thread_index, n_threads);
+    UNROLL for (uint type = TYPE_IQ2_XXS; type <= TYPE_IQ2_S; type++)
+        if (types & TYPE_BIT(type))
+            copy_table(source + GRID_AT(ALL_TYPES, type) / 16, memory + GRID_AT(types, type) / 16,
+                       GRID_BYTES(TYPE_BIT(type)), thread_index, n_threads);
     threadgroup_barrier(mem_flags::mem_threadgroup);
+    return tables;
 }
 
 INLINE coded_piece scaled(piece codes, float scale, float offset)
@@ -72,6 +101,27 @@ INLINE piece bytes_as_piece(uint4 words)
     UNROLL for (uint i = 0; i < 4; i++)
         p.quads[i] = float4(as_type<uchar4>(uint(words[i])));
     return p;
+}
+
+// For blocks that are aligned to two bytes only.
+INLINE uint2 load_two_words(device const uchar *bytes)
+{
+    return as_type<uint2>(ushort4(*(device const packed_ushort4 *)bytes));
+}
+
+INLINE uint4 load_four_words(device const uchar *bytes)
+{
+    return uint4(load_two_words(bytes), load_two_words(bytes + 8));
+}
+
+INLINE uint load_short(device const uchar *bytes)
+{
+    return *(device const ushort *)bytes;
+}
+
+INLINE float load_unit(device const uchar *bytes)
+{
+    return float(*(device const half *)bytes);
 }
 
 INLINE coded_piece decode_f32(piece_place at)
@@ -104,10 +154,10 @@ INLINE coded_piece decode_q8_0(piece_place at)
         p.quads[2 * i] = float4(as_type<char4>(eight.xy));
         p.quads[2 * i + 1] = float4(as_type<char4>(eight.zw));
     }
-    return scaled(p, float(*(device const half *)block), 0.0f);
+    return scaled(p, load_unit(block), 0.0f);
 }
 
-// The K types mask their codes in place and divide the scale, which saves a shift for each word.
+// Q2_K and Q4_K mask their codes in place and divide the scale, which saves a shift for each word.
 INLINE coded_piece decode_q2_k(piece_place at)
 {
     device const uchar *block = at.row + 84 * (at.pair / 8);
@@ -122,53 +172,214 @@ INLINE coded_piece decode_q2_k(piece_place at)
                   factors.y * float(nibbles >> 4));
 }
 
+// Codes that count from below zero have an offset, which costs less than a subtraction each.
+INLINE coded_piece decode_q3_k(piece_place at)
+{
+    device const uchar *block = at.row + 110 * (at.pair / 8);
+    const uint j = at.pair % 8;
+    const uint run = 2 * j + at.side;
+    const uint4 high = load_four_words(block + 16 * at.side) >> j;
+    const uint4 low = load_four_words(block + 32 + 32 * (j / 4) + 16 * at.side) >> (2 * (j % 4));
+    const uint s = ((block[96 + run % 8] >> (4 * (j / 4))) & 15) |
+                   ((block[104 + run % 4] >> (2 * (j / 2))) & 3) << 4;
+    const float scale = load_unit(block + 108) * (float(s) - 32.0f);
+    return scaled(bytes_as_piece((low & 0x03030303u) | (high & 0x01010101u) << 2), scale,
+                  4.0f * scale);
+}
+
+// The scale and the offset of run j, from the first 16 bytes of a Q4_K or Q5_K block.
+INLINE float2 range_of(uint4 head, uint j)
+{
+    const uint4 bytes = head >> (8 * (j % 4));
+    const uint scale = j < 4 ? bytes.y & 63 : (bytes.w & 15) | ((bytes.y >> 2) & 48);
+    const uint minimum = j < 4 ? bytes.z & 63 : ((bytes.w >> 4) & 15) | ((bytes.z >> 2) & 48);
+    return float2(as_type<half2>(uint(head.x))) * float2(float(scale), float(minimum));
+}
+
 INLINE coded_piece decode_q4_k(piece_place at)
 {
     device const uint4 *block = (device const uint4 *)(at.row + 144 * (at.pair / 8));
     const uint j = at.pair % 8;
-    const uint4 head = block[0];
-    const float2 factors = float2(as_type<half2>(uint(head.x)));
-    const uint4 bytes = head >> (8 * (j % 4));
-    const uint scale = j < 4 ? bytes.y & 63 : (bytes.w & 15) | ((bytes.y >> 2) & 48);
-    const uint minimum = j < 4 ? bytes.z & 63 : ((bytes.w >> 4) & 15) | ((bytes.z >> 2) & 48);
+    const float2 range = range_of(block[0], j);
     const uint4 words = block[1 + 2 * (j / 2) + at.side];
     return scaled(bytes_as_piece(words & (j % 2 ? 0xf0f0f0f0u : 0x0f0f0f0fu)),
-                  factors.x * (j % 2 ? 0.0625f : 1.0f) * float(scale), factors.y * float(minimum));
+                  range.x * (j % 2 ? 0.0625f : 1.0f), range.y);
 }
 
-// The grid is kept as half floats and the signs are flipped in their bits: nothing is converted
-// from an integer, which is slow beside a multiply-add.
-INLINE coded_piece decode_iq2_xxs(piece_place at)
+INLINE coded_piece decode_q5_k(piece_place at)
 {
-    device const uchar *block = at.row + 66 * (at.pair / 8);
-    const ushort4 fields = ushort4(*(device const packed_ushort4 *)(block + 2 + 8 * (at.pair % 8)));
-    const uchar2 indices = as_type<uchar2>(ushort(at.side ? fields.y : fields.x));
-    const uint packed_signs = as_type<uint>(fields.zw);
-    threadgroup const uint *sign_table =
-        (threadgroup const uint *)(at.tables + TABLE_IQ2_SIGNS / 16);
-    threadgroup const uint4 *grid = at.tables + TABLE_IQ2_GRID / 16;
+    device const uint4 *block = (device const uint4 *)(at.row + 176 * (at.pair / 8));
+    const uint j = at.pair % 8;
+    const float2 range = range_of(block[0], j);
+    const uint4 high = block[1 + at.side] >> j;
+    const uint4 low = block[3 + 2 * (j / 2) + at.side] >> (4 * (j % 2));
+    return scaled(bytes_as_piece((low & 0x0f0f0f0fu) | (high & 0x01010101u) << 4), range.x,
+                  range.y);
+}
+
+INLINE coded_piece decode_q6_k(piece_place at)
+{
+    device const uchar *block = at.row + 210 * (at.pair / 8);
+    const uint j = at.pair % 8;
+    const uint4 low =
+        load_four_words(block + 64 * (j / 4) + 32 * (j % 2) + 16 * at.side) >> (2 * (j & 2));
+    const uint4 high = load_four_words(block + 128 + 32 * (j / 4) + 16 * at.side) >> (2 * (j % 4));
+    const float scale =
+        load_unit(block + 208) * float(((device const char *)block)[192 + 2 * j + at.side]);
+    return scaled(bytes_as_piece((low & 0x0f0f0f0fu) | (high & 0x03030303u) << 4), scale,
+                  32.0f * scale);
+}
+
+// Grid entries become half floats and their signs are flipped in their bits: nothing is converted
+// from an integer, which is slow beside a multiply-add. These are 8 values and their SPREAD_SIGNS.
+struct grid_entry {
+    uint4 halves;
+    uint signs;
+};
+
+INLINE threadgroup const uint4 *grid_of(piece_place at, uint type)
+{
+    return at.tables.memory + GRID_AT(at.tables.types, type) / 16;
+}
+
+// From the low seven bits.
+INLINE uint even_signs(piece_place at, uint bits)
+{
+    return ((threadgroup const uint *)(at.tables.memory + TABLE_SIGNS / 16))[bits & 127];
+}
+
+// The host orders an entry's bytes for this.
+INLINE uint4 widen_grid_bytes(threadgroup const uint4 *grid, uint index)
+{
+    const uint2 words = ((threadgroup const uint2 *)grid)[index];
+    return uint4(words.x << 4, words.x >> 4, words.y << 4, words.y >> 4) & 0x0ff00ff0u;
+}
+
+INLINE uint4 join_grid_quads(threadgroup const uint4 *grid, uint first, uint second)
+{
+    threadgroup const uint2 *quads = (threadgroup const uint2 *)grid;
+    return uint4(uint2(quads[first]), uint2(quads[second]));
+}
+
+// A 4-bit scale s stands for 2 s + 1 units.
+INLINE coded_piece grid_piece(thread const grid_entry *entries, float unit, uint s)
+{
     piece p;
     UNROLL for (uint i = 0; i < 2; i++) {
-        const uint signs = sign_table[(packed_signs >> (14 * at.side + 7 * i)) & 127];
+        const uint signs = entries[i].signs;
         const uint4 flips = uint4(signs << 6, signs << 4, signs << 2, signs) & 0x80008000u;
-        const uint4 halves = grid[indices[i]] ^ flips;
+        const uint4 halves = entries[i].halves ^ flips;
         p.quads[2 * i] = float4(as_type<half4>(halves.xy));
         p.quads[2 * i + 1] = float4(as_type<half4>(halves.zw));
     }
-    const float factor = float(*(device const half *)block) * 0.125f;
-    return scaled(p, factor * float(2 * (packed_signs >> 28) + 1), 0.0f);
+    return scaled(p, unit * float(2 * (s & 15) + 1), 0.0f);
+}
+
+INLINE coded_piece decode_iq2_xxs(piece_place at)
+{
+    device const uchar *block = at.row + 66 * (at.pair / 8);
+    const uint2 words = load_two_words(block + 2 + 8 * (at.pair % 8));
+    grid_entry entries[2];
+    UNROLL for (uint i = 0; i < 2; i++) {
+        entries[i].halves = grid_of(at, TYPE_IQ2_XXS)[(words.x >> (16 * at.side + 8 * i)) & 255];
+        entries[i].signs = even_signs(at, words.y >> (14 * at.side + 7 * i));
+    }
+    return grid_piece(entries, load_unit(block) * 0.125f, words.y >> 28);
+}
+
+INLINE coded_piece decode_iq2_xs(piece_place at)
+{
+    device const uchar *block = at.row + 74 * (at.pair / 8);
+    const uint j = at.pair % 8;
+    const uint2 words = load_two_words(block + 2 + 8 * j);
+    grid_entry entries[2];
+    UNROLL for (uint i = 0; i < 2; i++) {
+        const uint bits = (at.side ? words.y : words.x) >> (16 * i);
+        entries[i].halves = widen_grid_bytes(grid_of(at, TYPE_IQ2_XS), bits & 511);
+        entries[i].signs = even_signs(at, bits >> 9);
+    }
+    return grid_piece(entries, load_unit(block) * (0.125f * GRID_BYTE_UNIT),
+                      block[66 + j] >> (4 * at.side));
+}
+
+INLINE coded_piece decode_iq2_s(piece_place at)
+{
+    device const uchar *block = at.row + 82 * (at.pair / 8);
+    const uint j = at.pair % 8;
+    const uint low = load_short(block + 2 + 4 * j + 2 * at.side);
+    const uint signs = load_short(block + 34 + 4 * j + 2 * at.side);
+    const uint high = block[66 + j] >> (4 * at.side);
+    grid_entry entries[2];
+    UNROLL for (uint i = 0; i < 2; i++) {
+        const uint index = ((low >> (8 * i)) & 255) | ((high >> (2 * i)) & 3) << 8;
+        entries[i].halves = widen_grid_bytes(grid_of(at, TYPE_IQ2_S), index);
+        entries[i].signs = SPREAD_SIGNS((signs >> (8 * i)) & 255);
+    }
+    return grid_piece(entries, load_unit(block) * (0.125f * GRID_BYTE_UNIT),
+                      block[74 + j] >> (4 * at.side));
+}
+
+INLINE coded_piece decode_iq3_xxs(piece_place at)
+{
+    device const uchar *block = at.row + 98 * (at.pair / 8);
+    const uint j = at.pair % 8;
+    const uint2 words = load_two_words(block + 2 + 8 * j);
+    const uint signs = load_short(block + 66 + 4 * j) | load_short(block + 68 + 4 * j) << 16;
+    grid_entry entries[2];
+    UNROLL for (uint i = 0; i < 2; i++) {
+        const uint indices = (at.side ? words.y : words.x) >> (16 * i);
+        entries[i].halves =
+            join_grid_quads(grid_of(at, TYPE_IQ3_XXS), indices & 255, (indices >> 8) & 255);
+        entries[i].signs = even_signs(at, signs >> (14 * at.side + 7 * i));
+    }
+    return grid_piece(entries, load_unit(block) * 0.25f, signs >> 28);
+}
+
+INLINE coded_piece decode_iq3_s(piece_place at)
+{
+    device const uchar *block = at.row + 110 * (at.pair / 8);
+    const uint j = at.pair % 8;
+    const uint2 words = load_two_words(block + 2 + 8 * j);
+    const uint signs = load_short(block + 74 + 4 * j + 2 * at.side);
+    grid_entry entries[2];
+    UNROLL for (uint i = 0; i < 2; i++) {
+        const uint low = (at.side ? words.y : words.x) >> (16 * i);
+        const uint high = block[66 + j] >> (4 * at.side + 2 * i);
+        entries[i].halves = join_grid_quads(grid_of(at, TYPE_IQ3_S), (low & 255) | (high & 1) << 8,
+                                            ((low >> 8) & 255) | (high & 2) << 7);
+        entries[i].signs = SPREAD_SIGNS((signs >> (8 * i)) & 255);
+    }
+    return grid_piece(entries, load_unit(block), block[106 + j / 2] >> (4 * (j % 2)));
+}
+
+// One half of each of four bytes chooses among the 16 floats at `table_at`.
+INLINE float4 look_up_quad(piece_place at, uint table_at, uchar4 bytes)
+{
+    threadgroup const float *table = (threadgroup const float *)(at.tables.memory + table_at / 16);
+    const ushort4 codes = (ushort4(bytes) >> ushort(4 * at.side)) & ushort(15);
+    return float4(table[codes.x], table[codes.y], table[codes.z], table[codes.w]);
+}
+
+INLINE coded_piece decode_iq4_xs(piece_place at)
+{
+    device const uchar *block = at.row + 136 * (at.pair / 8);
+    const uint j = at.pair % 8;
+    const uint2 head = *(device const uint2 *)block;
+    const uint4 words = uint4(*(device const packed_uint4 *)(block + 8 + 16 * j));
+    piece p;
+    UNROLL for (uint i = 0; i < 4; i++)
+        p.quads[i] = look_up_quad(at, TABLE_IQ4, as_type<uchar4>(uint(words[i])));
+    const uint s = ((head.y >> (4 * j)) & 15) | ((head.x >> (16 + 2 * j)) & 3) << 4;
+    return scaled(p, float(as_type<half>(ushort(head.x))) * (float(s) - 32.0f), 0.0f);
 }
 
 INLINE coded_piece decode_mxfp4(piece_place at)
 {
     device const uchar *block = at.row + 17 * at.pair;
-    threadgroup const float *table = (threadgroup const float *)(at.tables + TABLE_FP4 / 16);
+    device const packed_uchar4 *codes = (device const packed_uchar4 *)(block + 1);
     piece p;
-    UNROLL for (uint i = 0; i < 4; i++) {
-        const uchar4 bytes = uchar4(((device const packed_uchar4 *)(block + 1))[i]);
-        const ushort4 codes = (ushort4(bytes) >> ushort(4 * at.side)) & ushort(15);
-        p.quads[i] = float4(table[codes.x], table[codes.y], table[codes.z], table[codes.w]);
-    }
+    UNROLL for (uint i = 0; i < 4; i++)
+        p.quads[i] = look_up_quad(at, TABLE_FP4, uchar4(codes[i]));
     return scaled(p, scale_of_byte(block[0]), 0.0f);
 }
 
@@ -183,8 +394,7 @@ INLINE coded_piece decode_piece(uint type, piece_place at)
 }
 
 // Values 16 * index to 16 * index + 15 of a row.
-INLINE piece load_weights(uint type, device const uchar *row, uint index,
-                          threadgroup const uint4 *tables)
+INLINE piece load_weights(uint type, device const uchar *row, uint index, weight_tables tables)
 {
     const piece_place at = {row, index / 2, index % 2, tables};
     coded_piece p = decode_piece(type, at);

@@ -1,0 +1,75 @@
+// Kernels that only copy or add: between values, and to and from rings.
+#include "common/cache.metal"
+
+// Grid: column, output.
+kernel void gather_rows(constant uint &width [[buffer(0)]],
+                        device const uint *outputs [[buffer(1)]],
+                        device const uint *values [[buffer(2)]], device uint *out [[buffer(3)]],
+                        uint2 place [[thread_position_in_grid]])
+{
+    if (place.x < width)
+        out[ulong(place.y) * width + place.x] = values[ulong(outputs[place.y]) * width + place.x];
+}
+
+// The runs of a row, added in order to the base if there is one, times a factor. Grid: column, row.
+kernel void sum_runs(constant sum_args &a [[buffer(0)]], device const float *base [[buffer(1)]],
+                     device const float *runs [[buffer(2)]], device float *out [[buffer(3)]],
+                     uint2 place [[thread_position_in_grid]])
+{
+    if (place.x >= a.width)
+        return;
+    const ulong row = place.y;
+    float sum = a.has_base ? base[row * a.width + place.x] : -0.0f;
+    for (uint i = 0; i < a.n_runs; i++)
+        sum += runs[(row * a.n_runs + i) * a.width + place.x];
+    out[row * a.out_stride + place.x] = sum * a.factor;
+}
+
+// Grid: column, row from first_row on.
+kernel void remember_rows(constant memory_args &a [[buffer(0)]],
+                          device const row_args *rows [[buffer(1)]],
+                          device const uint *values [[buffer(2)]],
+                          device uchar *rings [[buffer(3)]],
+                          uint2 place [[thread_position_in_grid]])
+{
+    const ulong row = a.first_row + place.y;
+    device uint *saved =
+        (device uint *)(rings + ring_offset(a.ring, rows[row].slot, rows[row].position));
+    if (place.x < a.width)
+        saved[place.x] = values[row * a.width + place.x];
+}
+
+// Grid: column, row.
+kernel void recall_rows(constant memory_args &a [[buffer(0)]],
+                        device const row_args *rows [[buffer(1)]],
+                        device const uint *values [[buffer(2)]],
+                        device const uchar *rings [[buffer(3)]], device uint *out [[buffer(4)]],
+                        uint2 place [[thread_position_in_grid]])
+{
+    if (place.x >= a.width)
+        return;
+    const ulong row = place.y;
+    const uint position = rows[row].position;
+    uint recalled = 0;
+    if (row_follows(rows, place.y))
+        recalled = values[(row - 1) * a.width + place.x];
+    else if (position > 0)
+        recalled = ((device const uint *)(rings + ring_offset(a.ring, rows[row].slot,
+                                                              position - 1)))[place.x];
+    out[row * a.width + place.x] = recalled;
+}
+
+// Moves window rows between a sequence's ring and the longer one that a prefill step works in.
+// Grid: position.
+kernel void copy_ring_rows(constant ring_copy_args &a [[buffer(0)]],
+                           device uchar *rings [[buffer(1)]],
+                           uint index [[threadgroup_position_in_grid]],
+                           uint tid [[thread_index_in_threadgroup]])
+{
+    const uint position = a.first_position + index;
+    device const uint4 *from =
+        (device const uint4 *)(rings + ring_offset(a.from, a.slot, position));
+    device uint4 *to = (device uint4 *)(rings + ring_offset(a.to, a.slot, position));
+    for (uint i = tid; i < a.from.row_bytes / 16; i += SIMD_LANES)
+        to[i] = from[i];
+}
