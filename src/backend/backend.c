@@ -12,6 +12,11 @@
 #else
 #define CUDA_API NULL
 #endif
+#ifdef RORQUAL_HAVE_ROCM
+#define ROCM_API (&cuda_backend)
+#else
+#define ROCM_API NULL
+#endif
 #ifdef RORQUAL_HAVE_METAL
 #define METAL_API (&metal_backend)
 #else
@@ -27,7 +32,8 @@ typedef struct {
 static const gpu_backend gpus[] = {
     {"cuda", CUDA_API, "install the CUDA toolkit, put nvcc on PATH, and run make clean && make"},
     {"metal", METAL_API, "it needs a Mac with Apple silicon; run make there"},
-    {"rocm", NULL, "AMD GPUs are not supported yet; use --backend cpu"},
+    {"rocm", ROCM_API,
+     "install ROCm 6.4 or later, and run make clean && make CMAKE_FLAGS=-DRORQUAL_ROCM=ON"},
 };
 
 /* The driver's files, on Linux and under WSL. */
@@ -82,6 +88,6 @@ bool backend_open(const char *name, const backend_options *options, backend **ou
                              gpus[i].remedy);
         return gpus[i].api->open(options, out, err);
     }
-    return error_set(err, ERR_INPUT, "there is no back end '%s'; use auto, cpu, cuda or metal",
-                     name);
+    return error_set(err, ERR_INPUT,
+                     "there is no back end '%s'; use auto, cpu, cuda, rocm or metal", name);
 }

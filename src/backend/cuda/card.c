@@ -8,7 +8,7 @@
 
 #ifdef RORQUAL_HAVE_ROCM
 
-static bool find_card(struct cudaDeviceProp *card, error *err)
+static bool find_card(int *number, struct cudaDeviceProp *card, error *err)
 {
     int n_devices = 0;
     hipError_t status = hipGetDeviceCount(&n_devices);
@@ -20,7 +20,8 @@ static bool find_card(struct cudaDeviceProp *card, error *err)
         return error_set(
             err, ERR_UNSUPPORTED,
             "no AMD GPU with a driver was found; check rocminfo, or use --backend cpu");
-    if (!cuda_ok(hipGetDeviceProperties(card, 0), "starting", err))
+    *number %= n_devices;
+    if (!cuda_ok(hipGetDeviceProperties(card, *number), "starting", err))
         return false;
     return strncmp(card->gcnArchName, "gfx11", 5) == 0 ||
            error_set(err, ERR_DEVICE,
@@ -48,7 +49,7 @@ static uint64_t integrated_bytes(uint64_t free_bytes, uint64_t total_bytes)
 
 #else
 
-static bool find_card(struct cudaDeviceProp *card, error *err)
+static bool find_card(int *number, struct cudaDeviceProp *card, error *err)
 {
     int driver = 0;
     int n_devices = 0;
@@ -68,7 +69,8 @@ static bool find_card(struct cudaDeviceProp *card, error *err)
                          "the NVIDIA driver does not start: %s; check nvidia-smi, or use "
                          "--backend cpu",
                          cudaGetErrorString(status));
-    if (!cuda_ok(cudaGetDeviceProperties(card, 0), "starting", err))
+    *number %= MAX_OF(n_devices, 1);
+    if (!cuda_ok(cudaGetDeviceProperties(card, *number), "starting", err))
         return false;
     return card->major >= 8 ||
            error_set(err, ERR_DEVICE,
@@ -97,8 +99,12 @@ static uint64_t integrated_bytes(uint64_t free_bytes, uint64_t total_bytes)
 bool card_open(gpu *g, error *err)
 {
     struct cudaDeviceProp card = {0};
-    if (!find_card(&card, err))
+    if (!find_card(&g->card_number, &card, err) ||
+        !cuda_ok(cudaSetDevice(g->card_number), "starting", err))
         return false;
+    if (!card.integrated)
+        snprintf(g->base.device.card_id, sizeof g->base.device.card_id, "%04x:%02x:%02x",
+                 card.pciDomainID, card.pciBusID, card.pciDeviceID);
     g->traits.n_multiprocessors = card.multiProcessorCount;
     g->is_integrated = card.integrated;
     read_card(&card, g);

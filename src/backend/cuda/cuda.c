@@ -1,4 +1,4 @@
-/* The CUDA back end: weights and caches are resident, and a step is one copy and one graph. */
+/* The CUDA back end: a step is one copy and one graph. */
 #include "backend/cuda/gpu.h"
 #include "base/clock.h"
 
@@ -41,11 +41,8 @@ static void free_events(struct loaded *l)
 
 static void unload(struct loaded *l)
 {
-    for (int i = 0; i < 2 * BUCKETS * BUCKETS; i++) {
-        cudaGraphExec_t graph = l->graphs[i % 2][i / 2 % BUCKETS][i / 2 / BUCKETS];
-        if (graph)
-            cudaGraphExecDestroy(graph);
-    }
+    graphs_free(l);
+    slots_close(&l->fillers);
     for (int i = 0; l->page_runs && i < DIV_UP(l->limits.n_pages, RUN_PAGES); i++)
         cudaFree(l->page_runs[i]);
     free(l->page_runs);
@@ -62,7 +59,7 @@ static void unload(struct loaded *l)
 
 static void cuda_close(backend *b)
 {
-    gpu *g = (gpu *)b;
+    gpu *g = use_card(b);
     unload(&g->loaded);
     cudaFreeHost(g->window.pinned);
     if (g->stream)
@@ -94,11 +91,11 @@ static bool start_device(gpu *g, error *err)
 
 static bool cuda_open(const backend_options *options, backend **out, error *err)
 {
-    (void)options;
     gpu *g = calloc(1, sizeof *g);
     if (!g)
         return error_no_memory(err);
     g->base.api = &cuda_backend;
+    g->card_number = options->device_number;
     if (!start_device(g, err)) {
         cuda_close(&g->base);
         return false;
@@ -113,9 +110,9 @@ static bool lay_out(struct loaded *l, const plan *p, const backend_limits *limit
     l->limits = *limits;
     l->rows_offset =
         round_up(sizeof(device_step) + (size_t)limits->n_outputs * sizeof(int32_t), 32);
-    if (limits->n_rows > 1 << (BUCKETS - 2) || limits->n_outputs > 1 << (BUCKETS - 2))
+    if (limits->n_rows > MOST_STEP_ROWS || limits->n_outputs > MOST_STEP_ROWS)
         return error_set(err, ERR_INPUT, "a step on the GPU has at most %d rows; lower --chunk",
-                         1 << (BUCKETS - 2));
+                         MOST_STEP_ROWS);
     return shapes_check(p, err) && weights_list(p, &l->weights, err) &&
            scratch_plan(p, limits, false, &l->layouts[0], err) &&
            scratch_plan(p, limits, true, &l->layouts[1], err);
@@ -133,7 +130,8 @@ static bool cuda_measure(backend *b, const plan *p, const backend_limits *limits
     struct loaded l = {0};
     bool ok = lay_out(&l, p, limits, err);
     *needs = (backend_needs){.weight_bytes = l.weights.size_bytes,
-                             .scratch_bytes = scratch_bytes(&l) + DRIVER_BYTES,
+                             .scratch_bytes =
+                                 scratch_bytes(&l) + slots_staging_bytes(&l.weights) + DRIVER_BYTES,
                              .load_bytes = weights_upload_bytes()};
     unload(&l);
     return ok;
@@ -158,6 +156,7 @@ static bool allocate_state(gpu *g, error *err)
     if (!l->page_runs)
         return error_no_memory(err);
     return allocate(g, &l->scratch, scratch_bytes(l), "allocating scratch memory", err) &&
+           slots_open(&l->fillers, &l->weights, err) &&
            allocate(g, &l->rings, ring_bytes, doing, err) &&
            allocate(g, &l->page_tables, table_bytes, doing, err) &&
            allocate(g, &l->step, step_bytes, doing, err) &&
@@ -169,9 +168,10 @@ static bool allocate_state(gpu *g, error *err)
 static bool cuda_load(backend *b, const plan *p, const backend_limits *limits, progress report,
                       error *err)
 {
-    gpu *g = (gpu *)b;
+    gpu *g = use_card(b);
     unload(&g->loaded);
     bool ok = lay_out(&g->loaded, p, limits, err);
+    g->loaded.weights.card_number = g->card_number;
     g->loaded.weights.drops_file_cache = g->is_integrated;
     if (ok && weights_upload(&g->loaded.weights, report, err) && allocate_state(g, err))
         return true;
@@ -186,7 +186,7 @@ static uint8_t *page_address(const struct loaded *l, int page)
 
 static bool cuda_map_page(backend *b, int slot, int index, int page, error *err)
 {
-    gpu *g = (gpu *)b;
+    gpu *g = use_card(b);
     struct loaded *l = &g->loaded;
     uint8_t **run = &l->page_runs[page / RUN_PAGES];
     size_t run_pages = (size_t)MIN_OF(RUN_PAGES, l->limits.n_pages - page / RUN_PAGES * RUN_PAGES);
@@ -205,7 +205,7 @@ static uint8_t *state_address(const struct loaded *l, region r)
 
 static bool cuda_read(backend *b, region from, void *out, error *err)
 {
-    gpu *g = (gpu *)b;
+    gpu *g = use_card(b);
     if (from.kind == REGION_VALUE)
         return scratch_read(g, from, out, err);
     size_t rest_bytes = from.kind == REGION_RINGS ? g->loaded.plan->ring_bytes - from.offset : 0;
@@ -215,9 +215,24 @@ static bool cuda_read(backend *b, region from, void *out, error *err)
 
 static bool cuda_write(backend *b, region to, const void *data, error *err)
 {
-    gpu *g = (gpu *)b;
+    gpu *g = use_card(b);
+    if (to.kind == REGION_VALUE)
+        return scratch_write(g, g->loaded.was_prefill, to, data, err);
     return copy_to_device(g, state_address(&g->loaded, to), data, to.size_bytes, err);
 }
+
+#ifndef RORQUAL_HAVE_ROCM
+static bool cuda_locate(backend *b, value v, void **address, void **stream, error *err)
+{
+    gpu *g = use_card(b);
+    device_rows rows = scratch_value(g, g->loaded.was_prefill, v);
+    g->window.size_bytes = 0;
+    *address = rows.data;
+    *stream = g->stream;
+    return rows.format == ROWS_F32 ||
+           error_set(err, ERR_UNSUPPORTED, "the GPU holds this value as half floats");
+}
+#endif
 
 static bool send_step(gpu *g, const step *s, error *err)
 {
@@ -240,20 +255,15 @@ static bool send_step(gpu *g, const step *s, error *err)
                              .rings = l->rings + slot * l->plan->ring_bytes,
                              .pages = l->page_tables + slot * (size_t)pages_per_slot(&l->limits)};
     }
-    for (const op *o = l->plan->ops; l->plan->n_inputs && o < l->plan->ops + l->plan->n_ops; o++)
+    for (const op *o = l->plan->ops; l->plan->n_inputs && o < l->plan->ops + l->plan->n_ops; o++) {
+        size_t size_bytes = (size_t)s->n_rows * l->plan->values[o->out[0]].width * sizeof(float);
+        region all = {REGION_VALUE, o->out[0], 0, size_bytes};
         if (o->kind == OP_INPUT &&
-            !scratch_write(g, s->prefill, o->out[0], s->n_rows, s->inputs[o->input.index], err))
+            !scratch_write(g, s->prefill, all, s->inputs[o->input.index], err))
             return false;
+    }
     return copy_to_device(g, l->step, l->host_step,
                           l->rows_offset + (size_t)s->n_rows * sizeof *rows, err);
-}
-
-static int bucket_of(int n)
-{
-    int bucket = 0;
-    while (1 << bucket < n)
-        bucket++;
-    return bucket;
 }
 
 static bool make_events(struct loaded *l, error *err)
@@ -267,33 +277,31 @@ static bool make_events(struct loaded *l, error *err)
 
 static bool cuda_submit(backend *b, const step *s, error *err)
 {
-    gpu *g = (gpu *)b;
+    gpu *g = use_card(b);
     struct loaded *l = &g->loaded;
-    /* Shorter prefill steps would gain nothing from graphs of their own. */
-    int rows = bucket_of(s->prefill ? MAX_OF(s->n_rows, 128) : s->n_rows);
-    int outputs = s->prefill ? bucket_of(s->n_outputs) : rows;
-    cudaGraphExec_t timed = NULL;
-    cudaGraphExec_t *graph = s->op_seconds ? &timed : &l->graphs[s->prefill][rows][outputs];
+    graph_shape shape = graph_shape_of(l, s);
+    cudaGraphExec_t graph = NULL;
     l->running = s;
     l->was_prefill = s->prefill;
+    g->window.size_bytes = 0;
     free_events(l);
-    bool ok = !s->op_seconds || make_events(l, err);
-    if (ok && !*graph)
-        ok = encode_graph(g, s->prefill, MIN_OF(1 << rows, l->limits.n_rows),
-                          MIN_OF(1 << outputs, l->limits.n_outputs), l->op_events, graph, err);
-    ok = ok && send_step(g, s, err) &&
-         cuda_ok(cudaGraphLaunch(*graph, g->stream), "starting a step", err);
-    if (timed)
-        cudaGraphExecDestroy(timed); /* it goes when it has run */
+    bool ok = s->op_seconds
+                  ? make_events(l, err) && encode_graph(g, shape, l->op_events, &graph, err)
+                  : graphs_find(g, shape, &graph, err);
+    ok = ok && (s->resumes || send_step(g, s, err)) &&
+         (!graph || cuda_ok(cudaGraphLaunch(graph, g->stream), "starting a step", err));
+    if (s->op_seconds && graph)
+        cudaGraphExecDestroy(graph); /* it goes when it has run */
     return ok;
 }
 
 static bool cuda_wait(backend *b, error *err)
 {
-    gpu *g = (gpu *)b;
+    gpu *g = use_card(b);
     struct loaded *l = &g->loaded;
     bool ok = cuda_ok(cudaStreamSynchronize(g->stream), "running a step", err);
-    for (int i = 0; ok && l->op_events && i < l->plan->n_ops; i++) {
+    int end = step_end_op(l->plan, l->running);
+    for (int i = l->running->first_op; ok && l->op_events && i < end; i++) {
         float ms = 0;
         ok = cuda_ok(cudaEventElapsedTime(&ms, l->op_events[i], l->op_events[i + 1]),
                      "timing a step", err);
@@ -306,7 +314,7 @@ static bool cuda_measure_bandwidth(backend *b, double *bytes_per_second, error *
 {
     enum { ROUNDS = 4, PASSES = 8 };
     const char *doing = "measuring the bandwidth";
-    gpu *g = (gpu *)b;
+    gpu *g = use_card(b);
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     bool ok = cuda_ok(cudaMemGetInfo(&free_bytes, &total_bytes), doing, err);
@@ -344,4 +352,9 @@ const backend_api cuda_backend = {
     .submit = cuda_submit,
     .wait = cuda_wait,
     .measure_bandwidth = cuda_measure_bandwidth,
+    .fill = slots_fill,
+    .pin = slots_pin,
+#ifndef RORQUAL_HAVE_ROCM
+    .locate = cuda_locate,
+#endif
 };

@@ -6,7 +6,7 @@ typedef struct {
     const plan *plan;
     const scratch_layout *layout;
     launcher launcher;
-    int step_rows, step_outputs;
+    graph_shape shape;
     bool timed; /* each op must do its own work */
 
     /* Of the op in hand. */
@@ -15,7 +15,7 @@ typedef struct {
     bool many_rows; /* the matrix kernels run it */
 
     /* What earlier ops left in the work buffers. */
-    value hc_sums_of, hidden_of, sorted_ids, unsummed;
+    value hc_sums_of, hidden_of, sorted_ids, unsummed, normed;
     branch_output unsummed_branch;
     const void *unpacked_window;
 } encoder;
@@ -126,10 +126,11 @@ static product_part gated_part(const encoder *e, const op *o)
 static const op *ffn_beside(const encoder *e, const op *o)
 {
     const op *ffn = o + 2;
-    bool found = !e->many_rows && !e->timed && reader_after(e, o, OP_ROUTE, 0) &&
-                 ffn < e->plan->ops + e->plan->n_ops && ffn->kind == OP_FFN &&
-                 ffn->in[0] == o->in[0] && gate_fuses(&ffn->ffn) && o->project.n_groups == 1 &&
-                 o->project.n_weights < OP_MAX_OUTPUTS;
+    bool found =
+        !e->many_rows && !e->timed && reader_after(e, o, OP_ROUTE, 0) &&
+        ffn < e->plan->ops + e->plan->n_ops && ffn->kind == OP_FFN && ffn->in[0] == o->in[0] &&
+        gate_fuses(&ffn->ffn) && o->project.n_groups == 1 && o->project.n_weights == 1 &&
+        o->project.weights[0]->n_rows + 2 * ffn->ffn.gate->n_rows < MATVEC_FULLY_SPLIT_ROWS;
     return found ? ffn : NULL;
 }
 
@@ -209,10 +210,19 @@ static expert_lists lists_of(const encoder *e, value ids)
                           .n_used = e->plan->values[ids].width};
 }
 
+/* Whether the op has all the experts that its ids can name. */
+static bool has_all_experts(const encoder *e, const op *experts)
+{
+    const op *route = &e->plan->ops[e->plan->values[experts->in[1]].producer];
+    return route->kind == OP_ROUTE && experts->ffn.first_expert == 0 &&
+           experts->ffn.gate->n_matrices == e->plan->values[route->in[0]].width;
+}
+
 static void encode_route(encoder *e, const op *o)
 {
     const op *user = &e->plan->ops[e->plan->values[o->out[0]].last_use];
-    bool sorts = user->kind == OP_EXPERTS && !e->many_rows && e->max_rows <= DECODE_ROWS;
+    bool sorts = user->kind == OP_EXPERTS && has_all_experts(e, user) && !e->many_rows &&
+                 e->max_rows <= DECODE_ROWS;
     route_args a = {.header = e->header,
                     .scores = data_of(e, o->in[0]),
                     .table = weight(e, o->route.table, FORM_STORED),
@@ -222,10 +232,63 @@ static void encode_route(encoder *e, const op *o)
                     .ids = data_of(e, o->out[0]),
                     .weights = data_of(e, o->out[1]),
                     .lists = lists_of(e, o->out[0]),
-                    .batch_rows = sorts ? batch_rows(e) : 0};
+                    .batch_rows = sorts ? batch_rows(e) : 0,
+                    .sigmoid = o->route.sigmoid};
     LAUNCH(e, route_kernel(&a, e->max_rows), a, {a.scores}, {a.ids, a.weights, a.lists.n_batches});
     if (sorts)
         e->sorted_ids = o->out[0];
+}
+
+static void encode_sort(encoder *e, const op *o, expert_lists lists)
+{
+    route_args a = {.header = e->header,
+                    .n_experts = (int)o->ffn.gate->n_matrices,
+                    .ids = data_of(e, o->in[1]),
+                    .lists = lists,
+                    .batch_rows = batch_rows(e),
+                    .first_expert = o->ffn.first_expert};
+    LAUNCH(e, route_kernel(&a, e->max_rows), a, {a.ids}, {lists.n_batches});
+    e->sorted_ids = NO_VALUE;
+}
+
+static void encode_clear_absent(encoder *e, const op *o, device_rows products)
+{
+    absent_args a = {.header = e->header,
+                     .ids = data_of(e, o->in[1]),
+                     .n_used = e->plan->values[o->in[1]].width,
+                     .first_expert = o->ffn.first_expert,
+                     .n_experts = (int)o->ffn.gate->n_matrices,
+                     .width = products.width,
+                     .spares_later = !o->in[3],
+                     .products = products.data};
+    LAUNCH(e, clear_absent_kernel(&a, e->max_rows), a, {a.ids}, {a.products});
+}
+
+/* The OP_NORM that one kernel can do together with this OP_ADD. */
+static const op *norm_after(const encoder *e, const op *add)
+{
+    bool suits = !e->timed && rows_of(e, add->out[0]).format == ROWS_F32 &&
+                 e->plan->values[add->in[1]].width == e->plan->values[add->in[0]].width;
+    return suits ? reader_after(e, add, OP_NORM, 0) : NULL;
+}
+
+/* Leaves the adding to the next op, if that is the only reader and can do it. */
+static void encode_sum(encoder *e, const op *o, branch_output branch)
+{
+    const value_info *out = &e->plan->values[o->out[0]];
+    const op *add = reader_after(e, o, OP_ADD, 1);
+    bool next_adds = reader_after(e, o, OP_HC_POST, 1) || (add && norm_after(e, add));
+    if (next_adds && out->last_use == out->producer + 1 && !out->kept) {
+        e->unsummed = o->out[0];
+        e->unsummed_branch = branch;
+    } else {
+        encode_copy(e, branch, NULL, o->out[0]);
+    }
+}
+
+static branch_output branch_of(const encoder *e, value v)
+{
+    return e->unsummed == v ? e->unsummed_branch : (branch_output){.y = data_of(e, v)};
 }
 
 static void encode_experts(encoder *e, const op *o)
@@ -233,23 +296,15 @@ static void encode_experts(encoder *e, const op *o)
     expert_lists lists = lists_of(e, o->in[1]);
     lists.most_batches =
         most_batches(e->max_rows, lists.n_used, (int)o->ffn.gate->n_matrices, batch_rows(e));
-    if (e->sorted_ids != o->in[1]) {
-        route_args a = {.header = e->header,
-                        .ids = data_of(e, o->in[1]),
-                        .lists = lists,
-                        .batch_rows = batch_rows(e)};
-        LAUNCH(e, route_kernel(&a, e->max_rows), a, {a.ids}, {lists.n_batches});
-        e->sorted_ids = o->in[1];
-    }
-    const value_info *out = &e->plan->values[o->out[0]];
-    encode_swiglu(e, o, lists, (device_rows){work(e, WORK_EXPERT_OUT), out->width, ROWS_F32});
-    branch_output branch = {data_of(e, o->in[3]), work(e, WORK_EXPERT_OUT), lists.n_used};
-    if (reader_after(e, o, OP_HC_POST, 1) && out->last_use == out->producer + 1 && !out->kept) {
-        e->unsummed = o->out[0];
-        e->unsummed_branch = branch;
-    } else {
-        encode_copy(e, branch, NULL, o->out[0]);
-    }
+    device_rows products = {o->in[3] ? work(e, WORK_EXPERT_OUT) : data_of(e, o->out[0]),
+                            (int)o->ffn.down->n_rows, ROWS_F32};
+    if (e->sorted_ids != o->in[1] || !has_all_experts(e, o))
+        encode_sort(e, o, lists);
+    if (!has_all_experts(e, o))
+        encode_clear_absent(e, o, products);
+    encode_swiglu(e, o, lists, products);
+    if (o->in[3])
+        encode_sum(e, o, (branch_output){data_of(e, o->in[3]), products.data, lists.n_used});
 }
 
 /* ---- Hyper-connections ---- */
@@ -263,8 +318,7 @@ static void encode_hc_update(encoder *e, const op *post, const op *pre, value st
                         .chunk_columns = hc_chunk_columns(e->many_rows),
                         .block_rows = e->many_rows ? 8 : 4};
     if (post) {
-        a.branch = e->unsummed == post->in[1] ? e->unsummed_branch
-                                              : (branch_output){.y = data_of(e, post->in[1])};
+        a.branch = branch_of(e, post->in[1]);
         a.mix = data_of(e, post->in[2]);
         a.updated = data_of(e, post->out[0]);
     }
@@ -349,10 +403,34 @@ static void encode_compress(encoder *e, const op *o)
     }
 }
 
+static void encode_row_store(encoder *e, const op *o)
+{
+    const row_store_op *store = &o->row_store;
+    row_store_args a = {.header = e->header,
+                        .in = data_of(e, o->in[0]),
+                        .bias = weight(e, store->bias, FORM_FLOATS),
+                        .norm = norm_of(e, store->norm),
+                        .rotations = rotations_of(e, store->rope),
+                        .n_normed = (int)store->norm.weight->n_columns,
+                        .first_rotary =
+                            store->rotary_first ? 0 : store->rows.row.width - ROTARY_WIDTH,
+                        .rows = store->rows};
+    LAUNCH_LATER(e, row_store_kernel(&a, e->max_rows), a, {a.in, work(e, WORK_ROTATIONS)},
+                 {pages_name(e, a.rows)});
+}
+
+static void encode_memory(encoder *e, const op *o)
+{
+    memory_args a = {e->header, rows_of(e, o->in[0]), rows_of(e, o->out[0]), o->memory.ring};
+    const void *ring = ring_name(e, a.ring);
+    LAUNCH(e, memory_kernel(&a, e->max_rows), a, {a.in.data, ring},
+           {a.out.data ? a.out.data : ring});
+}
+
 static void encode_index_query(encoder *e, const op *o)
 {
     index_query_args a = {e->header, data_of(e, o->in[0]), rotations_of(e, o->index_query.rope),
-                          rows_of(e, o->out[0])};
+                          rows_of(e, o->out[0]), o->index_query.plain};
     LAUNCH(e, index_query_kernel(&a, e->max_rows), a, {a.in, work(e, WORK_ROTATIONS)},
            {a.out.data});
 }
@@ -377,31 +455,54 @@ static void encode_index_select(encoder *e, const op *o)
     }
 }
 
+static attend_args attend_args_of(const encoder *e, const op *o, int rope, paged_cache rows)
+{
+    return (attend_args){.header = e->header,
+                         .queries = rows_of(e, o->in[0]),
+                         .out = rows_of(e, o->out[0]),
+                         .selection = data_of(e, o->in[1]),
+                         .top_k = e->plan->values[o->in[1]].width,
+                         .rotations = rotations_of(e, rope),
+                         .compressed = rows,
+                         .split_values = work(e, WORK_SPLIT_VALUES),
+                         .split_weights = work(e, WORK_SPLIT_WEIGHTS)};
+}
+
+static void attend_in_splits(encoder *e, attend_args a)
+{
+    a.header.yields = true;
+    LAUNCH(e, attend_decode_kernel(&a, e->max_rows), a,
+           {a.queries.data, a.selection, work(e, WORK_ROTATIONS), pages_name(e, a.compressed),
+            a.heads.data ? a.heads.data : ring_name(e, a.window)},
+           {a.split_values});
+    LAUNCH(e, attend_merge_kernel(&a, e->max_rows), a, {a.split_values}, {a.out.data});
+}
+
+static void encode_latent_attend(encoder *e, const op *o)
+{
+    attend_args a = attend_args_of(e, o, o->latent_attend.rope, o->latent_attend.rows);
+    a.heads = rows_of(e, o->in[2]);
+    a.scale = o->latent_attend.scale;
+    if (e->many_rows)
+        LAUNCH(e, attend_prefill_kernel(&a, e->max_rows), a,
+               {a.queries.data, a.selection, a.heads.data, pages_name(e, a.compressed)},
+               {a.out.data});
+    else
+        attend_in_splits(e, a);
+}
+
 static void encode_attend(encoder *e, const op *o)
 {
-    const attend_op *attend = &o->attend;
     const void *rotations = work(e, WORK_ROTATIONS);
-    attend_args a = {.header = e->header,
-                     .queries = rows_of(e, o->in[0]),
-                     .out = rows_of(e, o->out[0]),
-                     .selection = data_of(e, o->in[1]),
-                     .top_k = e->plan->values[o->in[1]].width,
-                     .sinks = weight(e, attend->sinks, FORM_FLOATS),
-                     .eps = attend->eps,
-                     .rotations = rotations_of(e, attend->rope),
-                     .window = attend->window,
-                     .compressed = attend->compressed,
-                     .unpacked_window = work(e, WORK_WINDOW),
-                     .unpacked_compressed = work(e, WORK_COMPRESSED),
-                     .split_values = work(e, WORK_SPLIT_VALUES),
-                     .split_weights = work(e, WORK_SPLIT_WEIGHTS)};
+    attend_args a = attend_args_of(e, o, o->attend.rope, o->attend.compressed);
+    a.sinks = weight(e, o->attend.sinks, FORM_FLOATS);
+    a.eps = o->attend.eps;
+    a.window = o->attend.window;
+    a.sees_ahead = o->attend.sees_ahead;
+    a.unpacked_window = work(e, WORK_WINDOW);
+    a.unpacked_compressed = work(e, WORK_COMPRESSED);
     if (!e->many_rows) {
-        a.header.yields = true;
-        LAUNCH(e, attend_decode_kernel(&a, e->max_rows), a,
-               {a.queries.data, a.selection, rotations, ring_name(e, a.window),
-                pages_name(e, a.compressed)},
-               {a.split_values});
-        LAUNCH(e, attend_merge_kernel(&a, e->max_rows), a, {a.split_values}, {a.out.data});
+        attend_in_splits(e, a);
         return;
     }
     if (e->unpacked_window != ring_name(e, a.window))
@@ -425,15 +526,50 @@ static void encode_embed(encoder *e, const op *o)
                     .row_bytes = table->row_bytes,
                     .n_columns = (int)table->n_columns,
                     .n_copies = o->embed.n_copies,
-                    .out = rows_of(e, o->out[0])};
-    LAUNCH(e, embed_kernel(&a, e->max_rows), a, {NULL}, {a.out.data});
+                    .out = rows_of(e, o->out[0]),
+                    .earlier_tokens = data_of(e, o->in[0])};
+    LAUNCH(e, embed_kernel(&a, e->max_rows), a, {a.earlier_tokens}, {a.out.data});
+}
+
+/* `add` may be NULL. */
+static void encode_add_norm(encoder *e, const op *add, const op *o)
+{
+    norm_args a = {.header = e->header,
+                   .in = data_of(e, (add ? add : o)->in[0]),
+                   .norm = norm_of(e, o->norm),
+                   .out = rows_of(e, o->out[0])};
+    if (add) {
+        a.branch = branch_of(e, add->in[1]);
+        a.sum = data_of(e, add->out[0]);
+    }
+    a.header.yields = true;
+    LAUNCH(e, norm_kernel(&a, e->max_rows), a, {a.in, a.branch.y, a.branch.choices},
+           {a.out.data, a.sum});
+    e->normed = o->out[0];
 }
 
 static void encode_norm(encoder *e, const op *o)
 {
-    norm_args a = {e->header, data_of(e, o->in[0]), norm_of(e, o->norm), rows_of(e, o->out[0])};
-    a.header.yields = true;
-    LAUNCH(e, norm_kernel(e->max_rows), a, {a.in}, {a.out.data});
+    if (e->normed != o->out[0])
+        encode_add_norm(e, NULL, o);
+}
+
+static void encode_add(encoder *e, const op *o)
+{
+    int n_addends = e->plan->values[o->in[1]].width / e->plan->values[o->in[0]].width;
+    if (norm_after(e, o))
+        encode_add_norm(e, o, norm_after(e, o));
+    else
+        encode_sum(e, o, (branch_output){data_of(e, o->in[0]), data_of(e, o->in[1]), n_addends});
+}
+
+static void encode_join(encoder *e, const op *o)
+{
+    join_args a = {.header = e->header, .out = rows_of(e, o->out[0]), .n_runs = o->join.n_runs};
+    for (int i = 0; i < OP_MAX_INPUTS; i++)
+        a.in[i] = rows_of(e, o->in[i]);
+    LAUNCH(e, join_kernel(&a, e->max_rows), a,
+           {a.in[0].data, a.in[1].data, a.in[2].data, a.in[3].data}, {a.out.data});
 }
 
 static void encode_ffn(encoder *e, const op *o)
@@ -475,6 +611,12 @@ static void (*const encoders[OP_KIND_COUNT])(encoder *, const op *) = {
     [OP_EXPERTS] = encode_experts,
     [OP_GATHER] = encode_gather,
     [OP_ARGMAX] = encode_argmax,
+    [OP_ADD] = encode_add,
+    [OP_JOIN] = encode_join,
+    [OP_ROW_STORE] = encode_row_store,
+    [OP_LATENT_ATTEND] = encode_latent_attend,
+    [OP_REMEMBER] = encode_memory,
+    [OP_RECALL] = encode_memory,
 };
 
 /* Outputs are few, so they always take the vector kernels. */
@@ -483,7 +625,7 @@ static void choose_rows(encoder *e, bool per_output)
     const struct loaded *loaded = &e->gpu->loaded;
     e->header.count = per_output ? &loaded->step->n_outputs : &loaded->step->n_rows;
     e->header.rows = (const void *)((const char *)loaded->step + loaded->rows_offset);
-    e->max_rows = per_output ? e->step_outputs : e->step_rows;
+    e->max_rows = per_output ? e->shape.max_outputs : e->shape.max_rows;
     e->many_rows = e->layout->prefill && !per_output;
 }
 
@@ -502,23 +644,24 @@ static void record(launcher *l, const cudaEvent_t *op_events)
             cudaEventRecordWithFlags(op_events[l->op_index], l->stream, cudaEventRecordExternal);
 }
 
-bool encode_graph(const gpu *g, bool prefill, int max_rows, int max_outputs,
-                  const cudaEvent_t *op_events, cudaGraphExec_t *graph, error *err)
+bool encode_graph(const gpu *g, graph_shape shape, const cudaEvent_t *op_events,
+                  cudaGraphExec_t *graph, error *err)
 {
     encoder e = {.gpu = g,
                  .plan = g->loaded.plan,
-                 .layout = &g->loaded.layouts[prefill],
+                 .layout = &g->loaded.layouts[shape.prefill],
                  .launcher = {.stream = g->stream,
-                              .overlap = g->traits.has_overlap && !prefill && !op_events},
-                 .step_rows = max_rows,
-                 .step_outputs = max_outputs,
+                              .overlap = g->traits.has_overlap && !shape.prefill && !op_events,
+                              .op_index = shape.first_op},
+                 .shape = shape,
                  .timed = op_events != NULL};
     launcher *l = &e.launcher;
     if (!cuda_ok(cudaStreamBeginCapture(g->stream, cudaStreamCaptureModeRelaxed), "building a step",
                  err))
         return false;
-    encode_rotations(&e);
-    for (; l->op_index < e.plan->n_ops; l->op_index++) {
+    if (!shape.resumes)
+        encode_rotations(&e);
+    for (; l->op_index < shape.end_op; l->op_index++) {
         const op *o = &e.plan->ops[l->op_index];
         record(l, op_events);
         choose_rows(&e, op_is_per_output(e.plan, o));
@@ -531,7 +674,8 @@ bool encode_graph(const gpu *g, bool prefill, int max_rows, int max_outputs,
     cudaError_t status = cudaStreamEndCapture(g->stream, &captured);
     bool ok = cuda_ok(l->status, "building a step", err) &&
               cuda_ok(status, "building a step", err) &&
-              cuda_ok(cudaGraphInstantiate(graph, captured, 0), "building a step", err);
+              ((!l->n_launched && !op_events) ||
+               cuda_ok(cudaGraphInstantiate(graph, captured, 0), "building a step", err));
     if (captured)
         cudaGraphDestroy(captured);
     return ok;

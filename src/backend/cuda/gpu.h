@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/kernels.h"
+#include "base/buffer.h"
 
 #ifdef RORQUAL_HAVE_ROCM
 #include "backend/cuda/hip.h"
@@ -17,7 +18,7 @@ enum {
     /* A decode value keeps its bytes for this many ops after its last use, so kernels that run
      * side by side can tell whether they clash by comparing pointers. */
     DECODE_SLACK_OPS = 16,
-    BUCKETS = 16, /* powers of two */
+    MOST_STEP_ROWS = 1 << 14,
 };
 
 typedef enum { FORM_TILES, FORM_FLOATS, FORM_HALVES, FORM_STORED } weight_form;
@@ -25,6 +26,7 @@ typedef enum { FORM_TILES, FORM_FLOATS, FORM_HALVES, FORM_STORED } weight_form;
 typedef struct {
     const tensor *source;
     weight_form form;
+    bool in_slots;
     size_t offset;
 } device_weight;
 
@@ -33,6 +35,7 @@ typedef struct {
     int n_weights;
     size_t size_bytes;
     uint8_t *memory;
+    int card_number;
     bool drops_file_cache; /* where the file's pages would be a second copy in the same memory */
 } weight_store;
 
@@ -70,7 +73,7 @@ typedef struct {
     int32_t outputs[];
 } device_step;
 
-/* A copy of some device memory. Every step starts with a copy to the device, which empties it. */
+/* A copy of some device memory. A step, or a copy to the device, empties it. */
 typedef struct {
     uint8_t *pinned;
     uintptr_t start;
@@ -78,7 +81,23 @@ typedef struct {
 } read_window;
 
 typedef struct {
+    cudaStream_t streams[MAX_FILLERS];
+    uint8_t *staging; /* an equal part for each */
+    size_t staging_bytes;
+    buffer pinned; /* the addresses of the host memory that was pinned for them */
+} slot_fillers;
+
+/* A graph serves any step over these ops that has at most so many rows and outputs. */
+typedef struct {
+    int first_op, end_op, max_rows, max_outputs;
+    bool prefill, resumes;
+} graph_shape;
+
+typedef struct cached_graph cached_graph;
+
+typedef struct {
     backend base;
+    int card_number;
     gpu_traits traits;
     bool is_integrated; /* its memory is the host's */
     cudaStream_t stream;
@@ -95,8 +114,10 @@ typedef struct {
         uint8_t **page_tables; /* on the device: [slot][index] */
         uint8_t **page_runs;   /* on the host: each is allocated when one of its pages is mapped */
         device_step *step, *host_step;
-        size_t rows_offset; /* in a device_step */
-        cudaGraphExec_t graphs[2][BUCKETS][BUCKETS];
+        size_t rows_offset;    /* in a device_step */
+        cached_graph **graphs; /* a list for each first op */
+        int n_graph_lists;
+        slot_fillers fillers;
         const step *running;
         bool was_prefill;
         cudaEvent_t *op_events; /* while a timed step runs: one before each op, and one after all */
@@ -110,8 +131,16 @@ static inline bool cuda_ok(cudaError_t status, const char *doing, error *err)
     return status == cudaSuccess || cuda_failed(status, doing, err);
 }
 
+/* Each thread has a current card of its own. A failure shows in the next call. */
+static inline gpu *use_card(backend *b)
+{
+    (void)cudaSetDevice(((gpu *)b)->card_number);
+    return (gpu *)b;
+}
+
 /* ---- card.c ---- */
 
+/* Takes `card_number` modulo the number of cards. */
 bool card_open(gpu *g, error *err);
 /* Completes the device_info, once the kernels have reported their traits. */
 bool card_describe(gpu *g, error *err);
@@ -136,9 +165,21 @@ bool shapes_check(const plan *p, error *err);
 bool weights_list(const plan *p, weight_store *store, error *err);
 bool weights_upload(weight_store *store, progress report, error *err);
 size_t weights_upload_bytes(void);
+/* Starts to copy rows of `t`, as a file has them, to `staging`, and to repack them from there. */
+bool weights_send_tiles(const tensor *t, const void *rows, int n_rows, uint8_t *staging,
+                        uint8_t *tiles, cudaStream_t stream, error *err);
 const void *weights_find(const weight_store *store, const tensor *t, weight_form form);
 size_t tiled_matrix_bytes(const tensor *t);
 void weights_free(weight_store *store);
+
+/* ---- slots.c ---- */
+
+size_t slots_staging_bytes(const weight_store *store);
+bool slots_open(slot_fillers *f, const weight_store *store, error *err);
+void slots_close(slot_fillers *f);
+bool slots_fill(backend *b, int filler, const tensor *slots, int slot, const void *bytes,
+                error *err);
+bool slots_pin(backend *b, const void *memory, size_t size_bytes);
 
 /* ---- scratch.c ---- */
 
@@ -152,14 +193,20 @@ int most_keys(const backend_limits *limits, const index_select_op *select);
 int score_rows(int n_rows, int n_keys);
 device_rows scratch_value(const gpu *g, bool prefill, value v);
 /* Both convert from or to float32 in the plan's order. */
-bool scratch_write(gpu *g, bool prefill, value v, int n_rows, const void *data, error *err);
+bool scratch_write(gpu *g, bool prefill, region to, const void *data, error *err);
 bool scratch_read(gpu *g, region from, void *out, error *err);
 
 /* ---- encode.c ---- */
 
-/* Builds the graph of a step with at most that many rows and outputs. With `op_events`, ops run
- * one at a time between those events. */
-bool encode_graph(const gpu *g, bool prefill, int max_rows, int max_outputs,
-                  const cudaEvent_t *op_events, cudaGraphExec_t *graph, error *err);
+/* With `op_events`, ops run one at a time between those events. The graph is NULL if there is
+ * nothing to run. */
+bool encode_graph(const gpu *g, graph_shape shape, const cudaEvent_t *op_events,
+                  cudaGraphExec_t *graph, error *err);
+
+/* ---- graphs.c ---- */
+
+graph_shape graph_shape_of(const struct loaded *l, const step *s);
+bool graphs_find(gpu *g, graph_shape shape, cudaGraphExec_t *graph, error *err);
+void graphs_free(struct loaded *l);
 
 #endif

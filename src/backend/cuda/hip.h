@@ -28,6 +28,7 @@
 #define cudaGraphLaunch hipGraphLaunch
 #define cudaHostRegister hipHostRegister
 #define cudaHostRegisterDefault hipHostRegisterDefault
+#define cudaHostRegisterReadOnly hipHostRegisterDefault /* which finds that out by itself */
 #define cudaHostUnregister hipHostUnregister
 #define cudaMalloc hipMalloc
 #define cudaMallocHost(out, size_bytes) hipHostMalloc(out, size_bytes, hipHostMallocDefault)
@@ -37,6 +38,7 @@
 #define cudaMemcpyHostToDevice hipMemcpyHostToDevice
 #define cudaMemGetInfo hipMemGetInfo
 #define cudaMemsetAsync hipMemsetAsync
+#define cudaSetDevice hipSetDevice
 #define cudaStream_t hipStream_t
 #define cudaStreamBeginCapture hipStreamBeginCapture
 #define cudaStreamCaptureModeRelaxed hipStreamCaptureModeRelaxed

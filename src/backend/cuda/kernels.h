@@ -118,6 +118,7 @@ typedef struct {
     size_t row_bytes;
     int n_columns, n_copies;
     device_rows out;
+    const int32_t *earlier_tokens; /* if set, a row that follows another takes that one's */
 } embed_args;
 kernel_launch embed_kernel(const embed_args *a, int max_rows);
 
@@ -165,6 +166,9 @@ typedef struct {
     uint32_t used_inverse; /* 2^31 / n_used */
 } product_args;
 
+/* Matrices with fewer rows than this in all give the same bits in one launch as in several. */
+enum { MATVEC_FULLY_SPLIT_ROWS = 8192 };
+
 /* The parts have one type, except where this says that the first one's kernel takes another. */
 bool matvec_mixes(tensor_type first, tensor_type second);
 kernel_launch matvec_kernel(product_args *a, int max_rows, const gpu_traits *gpu);
@@ -185,8 +189,20 @@ typedef struct {
     float *weights;
     expert_lists lists;
     int batch_rows; /* 0: do not sort. Choosing and sorting at once takes DECODE_ROWS at most */
+    bool sigmoid;
+    int first_expert; /* when only sorting: ids outside the `n_experts` from here on are left out */
 } route_args;
 kernel_launch route_kernel(const route_args *a, int max_rows);
+
+/* Zeroes the products of the choices that were left out. */
+typedef struct {
+    launch_header header;
+    const int32_t *ids;
+    int n_used, first_expert, n_experts, width;
+    bool spares_later; /* but not those of EXPERT_LATER */
+    float *products;
+} absent_args;
+kernel_launch clear_absent_kernel(const absent_args *a, int max_rows);
 
 /* ---- Hyper-connections: hyper.cu ---- */
 
@@ -257,8 +273,19 @@ typedef struct {
     const float *in;
     const rotation *rotations;
     device_rows out;
+    bool plain;
 } index_query_args;
 kernel_launch index_query_kernel(const index_query_args *a, int max_rows);
+
+typedef struct {
+    launch_header header;
+    const float *in, *bias;
+    device_norm norm;
+    const rotation *rotations;
+    int n_normed, first_rotary;
+    paged_cache rows;
+} row_store_args;
+kernel_launch row_store_kernel(const row_store_args *a, int max_rows);
 
 /* ---- The indexer: indexer.cu ---- */
 
@@ -301,6 +328,10 @@ typedef struct {
     const uint16_t *unpacked_window, *unpacked_compressed; /* prefill */
     uint16_t *split_values; /* decode: [row][head][split][HEAD_WIDTH] */
     float *split_weights;   /* decode: [row][head][split], as base-2 logarithms */
+    bool sees_ahead;
+    /* Latent attention has these and no window, sinks or eps; `compressed` holds half floats. */
+    device_rows heads;
+    float scale;
 } attend_args;
 kernel_launch attend_prefill_kernel(const attend_args *a, int max_rows);
 kernel_launch attend_decode_kernel(const attend_args *a, int max_rows);
@@ -313,8 +344,10 @@ typedef struct {
     const float *in;
     device_norm norm;
     device_rows out;
+    branch_output branch; /* with `sum`: this is added to the input first, and the result kept */
+    float *sum;
 } norm_args;
-kernel_launch norm_kernel(int max_rows);
+kernel_launch norm_kernel(const norm_args *a, int max_rows);
 
 /* out[i] = the branch's row picks[i], or its row i. */
 typedef struct {
@@ -324,6 +357,21 @@ typedef struct {
     device_rows out;
 } copy_args;
 kernel_launch copy_kernel(const copy_args *a, int max_rows);
+
+typedef struct {
+    launch_header header;
+    device_rows in[OP_MAX_INPUTS], out;
+    int n_runs;
+} join_args;
+kernel_launch join_kernel(const join_args *a, int max_rows);
+
+/* Recalls if `out` has data, and otherwise remembers. */
+typedef struct {
+    launch_header header;
+    device_rows in, out;
+    ring_cache ring;
+} memory_args;
+kernel_launch memory_kernel(const memory_args *a, int max_rows);
 
 typedef struct {
     launch_header header;

@@ -18,7 +18,7 @@ int hc_chunk_columns(bool many_rows)
 int most_batches(int n_rows, int n_used, int n_experts, int batch_rows)
 {
     int n_choices = n_rows * n_used;
-    return MIN_OF(n_choices, n_experts + n_choices / batch_rows);
+    return MIN_OF(n_choices, MIN_OF(n_experts, MAX_EXPERTS) + n_choices / batch_rows);
 }
 
 int most_keys(const backend_limits *limits, const index_select_op *select)
@@ -33,42 +33,61 @@ int score_rows(int n_rows, int n_keys)
     return MIN_OF(n_rows, MAX_OF(fit / 32, 1) * 32);
 }
 
+/* These convert as they read. */
+static bool reads_any_format(const op *o)
+{
+    return o->kind == OP_HOST || o->kind == OP_JOIN || o->kind == OP_REMEMBER;
+}
+
+static bool attends(const op *o)
+{
+    return o->kind == OP_ATTEND || o->kind == OP_LATENT_ATTEND;
+}
+
 static rows_format format_read_by(const plan *p, const op *o, int input, bool prefill)
 {
     bool multiplies =
-        o->kind == OP_PROJECT || o->kind == OP_FFN || o->kind == OP_EXPERTS || o->kind == OP_ATTEND;
-    if (input > 0 || (!multiplies && o->kind != OP_INDEX_SELECT))
+        o->kind == OP_PROJECT || o->kind == OP_FFN || o->kind == OP_EXPERTS || attends(o);
+    bool is_operand = input == 0 || (input == 2 && o->kind == OP_LATENT_ATTEND);
+    if (!is_operand || (!multiplies && o->kind != OP_INDEX_SELECT))
         return ROWS_F32;
     return !multiplies || (prefill && !op_is_per_output(p, o)) ? ROWS_MATRIX : ROWS_VECTOR;
 }
 
 static bool can_write(const op *o, rows_format format, bool prefill)
 {
-    if (o->kind == OP_ATTEND)
+    if (attends(o))
         return !prefill || format == ROWS_MATRIX;
     if (o->kind == OP_PROJECT && o->project.n_groups > 1 && format == ROWS_MATRIX)
         return o->project.weights[0]->n_rows / o->project.n_groups % SLAB_COLUMNS == 0;
-    return format == ROWS_F32 || (o->kind != OP_HC_POST && o->kind != OP_ROUTE);
+    return format == ROWS_F32 ||
+           (o->kind != OP_HC_POST && o->kind != OP_ROUTE && (o->kind != OP_EXPERTS || o->in[3]));
+}
+
+/* A drafter's pass is always a decode step. */
+static const op *end_of_ops(const plan *p, const scratch_layout *layout)
+{
+    return p->ops + (layout->prefill ? plan_main_end(p) : p->n_ops);
 }
 
 /* A value is stored as its readers want it. */
 static bool choose_formats(const plan *p, scratch_layout *layout, error *err)
 {
-    for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
-        if (o->kind == OP_ATTEND) /* in case nothing reads it */
+    for (const op *o = p->ops; o < end_of_ops(p, layout); o++) {
+        if (attends(o)) /* in case nothing reads it */
             layout->formats[o->out[0]] = layout->prefill ? ROWS_MATRIX : ROWS_VECTOR;
-        for (int i = 0; i < OP_MAX_INPUTS; i++)
+        for (int i = 0; i < OP_MAX_INPUTS && !reads_any_format(o); i++)
             if (o->in[i])
                 layout->formats[o->in[i]] = format_read_by(p, o, i, layout->prefill);
     }
-    for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
-        for (int i = 0; i < OP_MAX_INPUTS; i++) {
+    for (const op *o = p->ops; o < end_of_ops(p, layout); o++)
+        for (int i = 0; i < OP_MAX_INPUTS && !reads_any_format(o); i++) {
             rows_format format = format_read_by(p, o, i, layout->prefill);
             const op *producer = &p->ops[p->values[o->in[i]].producer];
             if (o->in[i] && (format != layout->formats[o->in[i]] ||
                              !can_write(producer, format, layout->prefill)))
                 return error_set(err, ERR_UNSUPPORTED,
-                                 "the GPU cannot feed %s from %s in layer %d of this "
+                                 "the CUDA back end cannot feed %s from %s in layer %d of this "
                                  "model; use --backend cpu",
                                  op_name(o->kind), op_name(producer->kind), o->layer);
         }
@@ -85,12 +104,13 @@ static void need_for_ffn(size_t *sizes, const plan *p, const op *o, size_t n_row
     size_t hidden_width = (size_t)o->ffn.gate->n_rows;
     if (o->kind == OP_EXPERTS) {
         int n_used = p->values[o->in[1]].width;
-        size_t n_experts = (size_t)o->ffn.gate->n_matrices;
+        size_t n_experts = (size_t)MIN_OF(o->ffn.gate->n_matrices, MAX_EXPERTS);
         n_rows *= (size_t)n_used;
         /* Each batch has a choice, and each expert at most one batch that is not full. */
         need(sizes, WORK_BATCHES, n_rows + 1, sizeof(expert_batch)); /* and the count */
         need(sizes, WORK_CHOICES, n_rows + n_experts * MATRIX_BATCH_ROWS, sizeof(int32_t));
-        need(sizes, WORK_EXPERT_OUT, n_rows, (size_t)o->ffn.down->n_rows * sizeof(float));
+        if (o->in[3])
+            need(sizes, WORK_EXPERT_OUT, n_rows, (size_t)o->ffn.down->n_rows * sizeof(float));
     }
     need(sizes, o->kind == OP_EXPERTS ? WORK_EXPERT_HIDDEN : WORK_FFN_HIDDEN, n_rows,
          hidden_width * sizeof(uint16_t));
@@ -118,8 +138,9 @@ static void need_for_op(size_t *sizes, const plan *p, const op *o, const backend
         int ratio = o->attend.compressed.ratio;
         need(sizes, WORK_WINDOW, n_rows + (size_t)o->attend.window.history, head_bytes);
         need(sizes, WORK_COMPRESSED, (size_t)(ratio ? limits->max_tokens / ratio : 0), head_bytes);
-    } else if (o->kind == OP_ATTEND) {
-        size_t n_splits = n_rows * (size_t)o->attend.n_heads * ATTENTION_SPLITS;
+    } else if (attends(o) && !layout->prefill) {
+        size_t n_splits =
+            n_rows * (size_t)p->values[o->in[0]].width / HEAD_WIDTH * ATTENTION_SPLITS;
         need(sizes, WORK_SPLIT_VALUES, n_splits, head_bytes);
         need(sizes, WORK_SPLIT_WEIGHTS, n_splits, sizeof(float));
     } else if (o->kind == OP_FFN || o->kind == OP_EXPERTS) {
@@ -146,6 +167,15 @@ static size_t append(scratch_layout *layout, size_t size_bytes)
     return offset;
 }
 
+/* A fused kernel reads its first op's inputs one op late, or two where it adds and normalises. */
+static int prefill_slack(const plan *p)
+{
+    for (int i = 1; i < p->n_ops; i++)
+        if (p->ops[i - 1].kind == OP_ADD && p->ops[i].kind == OP_NORM)
+            return 2;
+    return 1;
+}
+
 static bool place_values(const plan *p, scratch_layout *layout, error *err)
 {
     size_t *sizes = calloc((size_t)p->n_values + 1, sizeof *sizes);
@@ -154,9 +184,8 @@ static bool place_values(const plan *p, scratch_layout *layout, error *err)
     for (value v = 1; v < p->n_values; v++)
         if (p->ops[p->values[v].producer].kind != OP_INPUT)
             sizes[v] = value_bytes(p, layout, v);
-    /* In prefill a fused kernel reads its first op's inputs one op late. */
-    bool ok = plan_place_values(p, sizes, layout->prefill ? 1 : DECODE_SLACK_OPS, layout->offsets,
-                                &layout->size_bytes, err);
+    bool ok = plan_place_values(p, sizes, layout->prefill ? prefill_slack(p) : DECODE_SLACK_OPS,
+                                layout->offsets, &layout->size_bytes, err);
     /* Inputs are written before the step starts, so they share with nothing. */
     for (value v = 1; v < p->n_values; v++)
         if (!sizes[v])
@@ -180,8 +209,8 @@ bool scratch_plan(const plan *p, const backend_limits *limits, bool prefill, scr
     size_t sizes[WORK_COUNT] = {0};
     need(sizes, WORK_ROTATIONS, (size_t)p->n_ropes * (size_t)layout->n_rows,
          ROTARY_WIDTH / 2 * sizeof(rotation));
-    for (int i = 0; i < p->n_ops; i++)
-        need_for_op(sizes, p, &p->ops[i], limits, layout);
+    for (const op *o = p->ops; o < end_of_ops(p, layout); o++)
+        need_for_op(sizes, p, o, limits, layout);
     for (int i = 0; i < WORK_COUNT; i++)
         layout->work_offsets[i] = append(layout, sizes[i]);
     return true;
@@ -208,18 +237,19 @@ static size_t half_place(rows_format format, size_t index)
     return index - index % SLAB_COLUMNS + (size_t)column_place(format, (int)(index % SLAB_COLUMNS));
 }
 
-bool scratch_write(gpu *g, bool prefill, value v, int n_rows, const void *data, error *err)
+bool scratch_write(gpu *g, bool prefill, region to, const void *data, error *err)
 {
-    device_rows rows = scratch_value(g, prefill, v);
-    size_t n = (size_t)n_rows * (size_t)rows.width;
+    device_rows rows = scratch_value(g, prefill, to.index);
+    uint8_t *bytes = rows.data;
+    size_t n = to.size_bytes / sizeof(float);
     if (rows.format == ROWS_F32)
-        return copy_to_device(g, rows.data, data, n * sizeof(float), err);
+        return copy_to_device(g, bytes + to.offset, data, to.size_bytes, err);
     uint16_t *halves = malloc(n * sizeof *halves);
     if (!halves)
         return error_no_memory(err);
     for (size_t i = 0; i < n; i++)
         halves[half_place(rows.format, i)] = float_to_half(((const float *)data)[i]);
-    bool ok = copy_to_device(g, rows.data, halves, n * sizeof *halves, err);
+    bool ok = copy_to_device(g, bytes + to.offset / 2, halves, n * sizeof *halves, err);
     free(halves);
     return ok;
 }

@@ -3,23 +3,34 @@
 
 enum { MOST_COLUMNS = 65536 };
 
-static const char *matrix_problem(const tensor *t)
+/* The repacking fills a short row up with zeros, if the input is that long. */
+static bool is_padded(const plan *p, const op *o, const tensor *t)
 {
+    return o->kind == OP_PROJECT && t->n_columns % 32 == 0 &&
+           p->values[o->in[0]].width / o->project.n_groups ==
+               (int)round_up((size_t)t->n_columns, TILE_COLUMNS);
+}
+
+static const char *matrix_problem(const plan *p, const op *o, const tensor *t)
+{
+    bool in_slots = o->kind == OP_EXPERTS && o->ffn.in_slots;
     if (t->type == TYPE_I32)
         return "matrices of floats";
-    if (t->n_columns % TILE_COLUMNS != 0 || t->n_columns > MOST_COLUMNS)
+    if (t->n_columns > MOST_COLUMNS ||
+        (o->kind == OP_PROJECT ? !is_padded(p, o, t) : t->n_columns % TILE_COLUMNS != 0))
         return "matrix rows of a multiple of 256 values, up to 65536";
-    if (t->n_matrices > MAX_EXPERTS || (t->n_matrices > 1 && t->n_rows % PAIR_ROWS != 0))
+    if ((t->n_matrices > MAX_EXPERTS && !in_slots) ||
+        (t->n_matrices > 1 && t->n_rows % PAIR_ROWS != 0))
         return "up to 512 experts, with a multiple of 32 rows";
     return NULL;
 }
 
-static const char *product_problem(const op *o)
+static const char *product_problem(const plan *p, const op *o)
 {
     const tensor *tensors[OP_MAX_OUTPUTS];
     for (int i = op_tensors(o, tensors); i-- > 0;)
-        if (matrix_problem(tensors[i]))
-            return matrix_problem(tensors[i]);
+        if (matrix_problem(p, o, tensors[i]))
+            return matrix_problem(p, o, tensors[i]);
     if (o->kind == OP_PROJECT && o->project.n_groups > 1)
         for (int i = 0; i < o->project.n_weights; i++)
             if (o->project.weights[i]->n_rows % ((int64_t)o->project.n_groups * PAIR_ROWS) != 0)
@@ -43,12 +54,13 @@ static const char *problem(const plan *p, const op *o)
     case OP_EMBED:
     case OP_PROJECT:
     case OP_FFN:
-        return product_problem(o);
+        return product_problem(p, o);
     case OP_EXPERTS:
-        if (op_is_per_output(p, o)) /* the vector kernel takes DECODE_ROWS at most */
+        if (op_is_per_output(p, o) &&
+            o < p->ops + plan_main_end(p)) /* the vector kernel takes DECODE_ROWS at most */
             return "experts that work on all of a step's rows";
         return p->values[o->in[1]].width > MAX_EXPERTS_USED ? "up to 16 experts a token"
-                                                            : product_problem(o);
+                                                            : product_problem(p, o);
     case OP_ROUTE:
         return width > MAX_EXPERTS || o->route.n_used > MAX_EXPERTS_USED
                    ? "up to 512 experts, and 16 a token"
@@ -67,9 +79,18 @@ static const char *problem(const plan *p, const op *o)
     case OP_INDEX_QUERY:
         return width != o->index_query.n_heads * INDEX_WIDTH ? "indexer heads of 128 values" : NULL;
     case OP_INDEX_SELECT:
-        return o->index_select.n_heads > MAX_INDEX_HEADS
-                   ? "up to 64 indexer heads"
-                   : row_problem(&o->index_select.keys.row, ROW_FP4);
+        return o->index_select.n_heads > MAX_INDEX_HEADS       ? "up to 64 indexer heads"
+               : o->index_select.keys.row.width != INDEX_WIDTH ? "indexer heads of 128 values"
+                                                               : NULL;
+    case OP_ROW_STORE:
+        return width % 4 != 0 || o->row_store.norm.weight->n_columns % 4 != 0 || width > 4096
+                   ? "cache rows of a multiple of 4 values, up to 4096"
+                   : NULL;
+    case OP_LATENT_ATTEND:
+        return o->latent_attend.rows.row.width != HEAD_WIDTH + ROTARY_WIDTH ||
+                       p->values[o->in[2]].width % (o->latent_attend.n_heads * SLAB_COLUMNS) != 0
+                   ? "a latent of 512 values, and heads of a multiple of 128"
+                   : NULL;
     case OP_ATTEND:
         return row_problem(&o->attend.window.row, ROW_FP8);
     default:

@@ -43,7 +43,9 @@ static int compare_weights(const void *left, const void *right)
 
 static size_t tiled_row_bytes(const tensor *t)
 {
-    return tiled_type(t->type) == TYPE_F16 ? 2 * (size_t)t->n_columns : t->row_bytes;
+    const type_info *type = type_lookup(tiled_type(t->type));
+    return round_up((size_t)t->n_columns, TILE_COLUMNS) / (size_t)type->block_values *
+           (size_t)type->block_bytes;
 }
 
 size_t tiled_matrix_bytes(const tensor *t)
@@ -75,7 +77,9 @@ bool weights_list(const plan *p, weight_store *store, error *err)
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
         const tensor *tensors[OP_MAX_OUTPUTS];
         for (int i = op_tensors(o, tensors); i-- > 0;)
-            all[n++] = (device_weight){.source = tensors[i], .form = form_of(o, tensors[i])};
+            all[n++] = (device_weight){.source = tensors[i],
+                                       .form = form_of(o, tensors[i]),
+                                       .in_slots = o->kind == OP_EXPERTS && o->ffn.in_slots};
     }
     qsort(all, n, sizeof *all, compare_weights);
     *store = (weight_store){.weights = all};
@@ -143,6 +147,8 @@ static size_t piece_bytes(const device_weight *w)
 static bool take_piece(upload *u, piece *next, uint64_t *taken_bytes)
 {
     pthread_mutex_lock(&u->lock);
+    while (u->next_weight < u->store->n_weights && u->store->weights[u->next_weight].in_slots)
+        u->next_weight++;
     bool found = u->failure.code == ERR_NONE && u->next_weight < u->store->n_weights;
     if (found) {
         const device_weight *w = &u->store->weights[u->next_weight];
@@ -162,18 +168,20 @@ static bool send(void *to, const void *from, size_t size_bytes, cudaStream_t str
                    "copying the weights", err);
 }
 
+bool weights_send_tiles(const tensor *t, const void *rows, int n_rows, uint8_t *staging,
+                        uint8_t *tiles, cudaStream_t stream, error *err)
+{
+    repack_args args = {staging, tiles, t->type, t->row_bytes, n_rows, (int)t->n_columns};
+    return send(staging, rows, (size_t)n_rows * t->row_bytes, stream, err) &&
+           cuda_ok(launch_kernel(repack_kernel(&args), &args, stream, false),
+                   "repacking the weights", err);
+}
+
 static bool send_tiles(const uploader *me, piece p, uint8_t *to, cudaStream_t stream, error *err)
 {
     const tensor *t = p.weight->source;
-    repack_args args = {.source = me->staging,
-                        .tiles = to + p.offset / t->row_bytes * tiled_row_bytes(t),
-                        .type = t->type,
-                        .row_bytes = t->row_bytes,
-                        .n_rows = (int)(p.size_bytes / t->row_bytes),
-                        .n_columns = (int)t->n_columns};
-    return send(me->staging, me->pinned, p.size_bytes, stream, err) &&
-           cuda_ok(launch_kernel(repack_kernel(&args), &args, stream, false),
-                   "repacking the weights", err);
+    return weights_send_tiles(t, me->pinned, (int)(p.size_bytes / t->row_bytes), me->staging,
+                              to + p.offset / t->row_bytes * tiled_row_bytes(t), stream, err);
 }
 
 static bool send_decoded(const uploader *me, piece p, uint8_t *to, cudaStream_t stream, error *err)
@@ -219,7 +227,8 @@ static void *run_uploader(void *context)
     upload *u = me->shared;
     error err = {0};
     cudaStream_t stream = NULL;
-    bool ok = cuda_ok(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
+    bool ok = cuda_ok(cudaSetDevice(u->store->card_number), "copying the weights", &err) &&
+              cuda_ok(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
                       "copying the weights", &err);
     piece next;
     uint64_t taken_bytes = 0;
@@ -264,7 +273,7 @@ bool weights_upload(weight_store *store, progress report, error *err)
 {
     upload u = {.store = store, .lock = PTHREAD_MUTEX_INITIALIZER};
     for (int i = 0; i < store->n_weights; i++)
-        u.total_bytes += store->weights[i].source->size_bytes;
+        u.total_bytes += store->weights[i].in_slots ? 0 : store->weights[i].source->size_bytes;
     long n_threads = MIN_OF(sysconf(_SC_NPROCESSORS_ONLN), (long)(u.total_bytes / PIECE_BYTES / 8));
     n_threads = MAX_OF(1, MIN_OF(n_threads, MOST_THREADS));
     size_t buffer_bytes = (size_t)n_threads * PIECE_BYTES;

@@ -112,6 +112,7 @@ __forceinline__ T __dp4a(T a, T b, T sum)
 #define __threadfence_system() __threadfence()
 #define __nanosleep(ns) ((void)(ns), emu_sleep())
 #define atomicAdd(address, x) __atomic_fetch_add(address, x, __ATOMIC_RELAXED)
+#define atomicCAS(address, old, x) __sync_val_compare_and_swap(address, old, x)
 #define atomicOr(address, x) __atomic_fetch_or(address, x, __ATOMIC_RELAXED)
 #define atomicExch(address, x) __atomic_exchange_n(address, x, __ATOMIC_RELAXED)
 

@@ -30,6 +30,7 @@ enum {
     cudaHostAllocDefault = 0,
     cudaHostAllocMapped = 2,
     cudaHostRegisterDefault = 0,
+    cudaHostRegisterReadOnly = 8,
     cudaStreamNonBlocking = 1,
     cudaStreamCaptureModeRelaxed = 2,
     cudaEventBlockingSync = 1,
@@ -42,7 +43,7 @@ enum {
 
 struct cudaDeviceProp {
     char name[256];
-    int major, minor, multiProcessorCount, integrated;
+    int major, minor, multiProcessorCount, integrated, pciDomainID, pciBusID, pciDeviceID;
     size_t sharedMemPerMultiprocessor;
 };
 

@@ -17,16 +17,18 @@ struct Exchange {
     float kept[HEADS], totals[HEADS];
 };
 
-DEVICE int split_tiles(const RowList &list)
+template <bool LATENT>
+DEVICE int split_tiles(const RowList<LATENT> &list)
 {
     return DIV_UP(list.n_tiles(), ATTENTION_SPLITS);
 }
 
-DEVICE const uint8_t *entry_address(const attend_args &a, const RowList &list, int i)
+template <bool LATENT>
+DEVICE const uint8_t *entry_address(const attend_args &a, const RowList<LATENT> &list, int i)
 {
     int entry = list.entry(i);
-    return entry < 0 ? ring_row(list.row, a.window, list.row.position + 1 + entry)
-                     : paged_row(list.row, a.compressed, entry);
+    return !LATENT && entry < 0 ? ring_row(list.row, a.window, list.row.position + 1 + entry)
+                                : paged_row(list.row, a.compressed, entry);
 }
 
 /* Lane 4g + t gets columns 16t to 16t + 15 of the warp's, for heads g and g + 8. */
@@ -65,7 +67,8 @@ DEVICE void prepare_queries(const uint4 loaded[2][2], const float4 rotations[4],
 
 /* Sixteen threads for each head, two rows each. */
 struct OnlineSoftmax {
-    DEVICE void add(Exchange &shared, int n_rows, float eps)
+    template <bool LATENT>
+    DEVICE void add(const attend_args &a, Exchange &shared, int n_rows)
     {
         int head = threadIdx.x / 16, first = threadIdx.x % 16 * 2;
         float2 scores = {};
@@ -76,7 +79,7 @@ struct OnlineSoftmax {
             scores = {scores.x + part.x, scores.y + part.y};
             squares += shared.query_squares[warp][head];
         }
-        float factor = score_factor(squares, eps);
+        float factor = LATENT ? LOG2_E * a.scale : score_factor(squares, a.eps);
         scores = {first < n_rows ? factor * scores.x : -INFINITY,
                   first + 1 < n_rows ? factor * scores.y : -INFINITY};
         float next_peak = fmaxf(peak, lanes_max<16>(fmaxf(scores.x, scores.y)));
@@ -94,7 +97,16 @@ struct OnlineSoftmax {
     float peak = -INFINITY, total = 0;
 };
 
-DEVICE void score_tile(const uint32_t queries[4][4], const PackedPiece keys[4], Exchange &shared)
+/* The first warps each take 16 of a latent row's rotary columns too; lane 4g + t has 4 of them. */
+constexpr int ROTARY_WARPS = ROTARY_WIDTH / 16;
+
+struct RotaryPart {
+    uint32_t queries[4];
+    uint2 keys[4];
+};
+
+DEVICE void score_tile(const uint32_t queries[4][4], const PackedPiece keys[4],
+                       bool has_rotary_part, const RotaryPart &rotary, Exchange &shared)
 {
 #pragma unroll
     for (int n = 0; n < 4; n++) {
@@ -102,6 +114,8 @@ DEVICE void score_tile(const uint32_t queries[4][4], const PackedPiece keys[4], 
 #pragma unroll
         for (int k = 0; k < 4; k++)
             mma(scores, queries[k], keys[n].pair(2 * k), keys[n].pair(2 * k + 1));
+        if (has_rotary_part)
+            mma(scores, rotary.queries, rotary.keys[n].x, rotary.keys[n].y);
         float *to = &shared.scores[warp_id()][lane_id() / 4][8 * n + 2 * (lane_id() % 4)];
         at<float2>(to) = {scores[0], scores[1]};
         at<float2>(to + 8 * SCORE_STRIDE) = {scores[2], scores[3]};
@@ -126,13 +140,14 @@ DEVICE void add_values(const PackedPiece values[4], const Exchange &shared, floa
     }
 }
 
+template <bool LATENT>
 static __global__ void __launch_bounds__(THREADS, 2) attend_decode(KERNEL_ARGS(attend_args) a)
 {
     __shared__ __align__(16) Exchange shared;
     Turn turn(a.header);
     int first_head = HEADS * blockIdx.x, split = blockIdx.y, row = blockIdx.z;
     bool wanted = row < *a.header.count;
-    RowList list(a, row);
+    RowList<LATENT> list(a, row);
     int tile = split * split_tiles(list);
     int end_tile = min(tile + split_tiles(list), list.n_tiles());
     if (!wanted || tile >= end_tile)
@@ -144,7 +159,9 @@ static __global__ void __launch_bounds__(THREADS, 2) attend_decode(KERNEL_ARGS(a
         turn.begin();
 
     int g = lane_id() / 4, t = lane_id() % 4;
-    bool is_rotary = __shfl_sync(ALL_LANES, warp_id(), 0) == WARPS - 1;
+    int warp = __shfl_sync(ALL_LANES, warp_id(), 0);
+    bool is_rotary = !LATENT && warp == WARPS - 1;
+    bool has_rotary_part = LATENT && warp < ROTARY_WARPS;
     uint4 loaded[2][2];
     load_queries(a, row, first_head, loaded);
     float4 rotations[4];
@@ -152,27 +169,38 @@ static __global__ void __launch_bounds__(THREADS, 2) attend_decode(KERNEL_ARGS(a
     for (int i = 0; i < 4 && is_rotary; i++)
         rotations[i] = at<float4>(a.rotations + row * ROTARY_PAIRS, 4 * t + i);
     PackedPiece pieces[4];
+    RotaryPart rotary = {};
     auto load_tile = [&] {
 #pragma unroll
-        for (int n = 0; n < 4; n++)
-            pieces[n].load((const uint8_t *)__shfl_sync(ALL_LANES, (uint64_t)address, 8 * n + g),
-                           4 * warp_id() + t, is_rotary);
+        for (int n = 0; n < 4; n++) {
+            auto key = (const uint8_t *)__shfl_sync(ALL_LANES, (uint64_t)address, 8 * n + g);
+            if (LATENT)
+                pieces[n].load_halves(key, 4 * warp + t);
+            else
+                pieces[n].load(key, 4 * warp_id() + t, is_rotary);
+            if (has_rotary_part)
+                rotary.keys[n] = at<uint2>(key, HEAD_WIDTH / 4 + 4 * warp + t);
+        }
         if (tile + 1 < end_tile)
             address = entry_address(a, list, (tile + 1) * TILE_ROWS + lane_id());
     };
     load_tile();
     uint32_t queries[4][4];
     prepare_queries(loaded, rotations, is_rotary, queries, shared);
+#pragma unroll
+    for (int i = 0; i < 4 && has_rotary_part; i++)
+        rotary.queries[i] =
+            rotary_query(a, row, first_head + g + i % 2 * 8, 8 * warp + 2 * t + i / 2);
 
     OnlineSoftmax softmax;
     float sums[8][4] = {};
     for (;;) {
 #pragma unroll
         for (PackedPiece &piece : pieces)
-            piece.unpack(is_rotary);
-        score_tile(queries, pieces, shared);
+            piece.unpack(LATENT || is_rotary);
+        score_tile(queries, pieces, has_rotary_part, rotary, shared);
         __syncthreads();
-        softmax.add(shared, list.length - tile * TILE_ROWS, a.eps);
+        softmax.add<LATENT>(a, shared, list.length - tile * TILE_ROWS);
         __syncthreads();
         add_values(pieces, shared, sums);
         if (++tile == end_tile)
@@ -204,6 +232,7 @@ static __global__ void __launch_bounds__(THREADS, 2) attend_decode(KERNEL_ARGS(a
 constexpr int MERGE_THREADS = HEAD_WIDTH / 4;
 
 /* A block for each head. */
+template <bool LATENT>
 static __global__ void __launch_bounds__(MERGE_THREADS, 8) attend_merge(KERNEL_ARGS(attend_args) a)
 {
     static_assert(ATTENTION_SPLITS <= 32, "a lane for each split");
@@ -211,9 +240,9 @@ static __global__ void __launch_bounds__(MERGE_THREADS, 8) attend_merge(KERNEL_A
     int head = blockIdx.x, row = blockIdx.y, column = 4 * threadIdx.x;
     if (row >= *a.header.count)
         return;
-    RowList list(a, row);
+    RowList<LATENT> list(a, row);
     int n_splits = DIV_UP(list.n_tiles(), split_tiles(list));
-    float sink = LOG2_E * a.sinks[head];
+    float sink = LATENT ? -INFINITY : LOG2_E * a.sinks[head];
     turn.begin();
     float4 back = at<float4>(a.rotations + row * ROTARY_PAIRS, max(column - N_CODES, 0) / 4);
     int first = (row * gridDim.x + head) * ATTENTION_SPLITS;
@@ -232,7 +261,7 @@ static __global__ void __launch_bounds__(MERGE_THREADS, 8) attend_merge(KERNEL_A
         float2 low = to_floats(parts[i].x), high = to_floats(parts[i].y);
         sum = sum + __shfl_sync(ALL_LANES, weight, i) * float4{low.x, low.y, high.x, high.y};
     }
-    if (column >= N_CODES)
+    if (!LATENT && column >= N_CODES)
         sum = rotate4(sum, {back.x, -back.y}, {back.z, -back.w});
     store4(a.out, row, head * HEAD_WIDTH + column, sum);
 }
@@ -242,10 +271,11 @@ kernel_launch attend_decode_kernel(const attend_args *a, int max_rows)
     int n_splits = a->compressed.ratio ? ATTENTION_SPLITS : a->window.history / TILE_ROWS + 1;
     dim3 grid(DIV_UP(a->queries.width / HEAD_WIDTH, HEADS), MIN_OF(n_splits, ATTENTION_SPLITS),
               max_rows);
-    return launch_of(attend_decode, grid, THREADS);
+    return launch_of(a->heads.data ? attend_decode<true> : attend_decode<false>, grid, THREADS);
 }
 
 kernel_launch attend_merge_kernel(const attend_args *a, int max_rows)
 {
-    return launch_of(attend_merge, dim3(a->queries.width / HEAD_WIDTH, max_rows), MERGE_THREADS);
+    return launch_of(a->heads.data ? attend_merge<true> : attend_merge<false>,
+                     dim3(a->queries.width / HEAD_WIDTH, max_rows), MERGE_THREADS);
 }

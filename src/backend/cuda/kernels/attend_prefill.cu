@@ -3,18 +3,22 @@
  * those heads add their scores up through shared memory. */
 #include "attention.cuh"
 
-constexpr int ROW_STRIDE = HEAD_WIDTH * sizeof(half) + 16; /* padded against bank conflicts */
-constexpr int TILE_BYTES = TILE_ROWS * ROW_STRIDE;
+template <bool LATENT>
+constexpr int ROW_WIDTH = HEAD_WIDTH + (LATENT ? ROTARY_WIDTH : 0);
+template <bool LATENT>
+constexpr int PADDED_ROW_BYTES = ROW_WIDTH<LATENT> * sizeof(half) + 16; /* against bank conflicts */
 constexpr int BUFFERS = PORTABLE ? 1 : 2;
 
 /* One warp's part. Lane 4g + t has heads g and g + 8, as halves 0 and 1, and of every 8 columns
- * those from 2t on. */
+ * those from 2t on. Each slice also scores half of a latent row's rotary columns. */
+template <bool LATENT>
 class HeadSlice
 {
   public:
     static constexpr int SLICES = 2;
     static constexpr int GROUPS = WARPS / SLICES;
     static constexpr int WIDTH = HEAD_WIDTH / SLICES;
+    static constexpr int ROW_STRIDE = PADDED_ROW_BYTES<LATENT>;
 
     DEVICE HeadSlice(const attend_args &a, int row, int first_head)
         : a(a), row(row), slice(warp_id() / GROUPS), t(lane_id() % 4)
@@ -39,7 +43,7 @@ class HeadSlice
 
     DEVICE bool rotates(int n) const
     {
-        return n >= (WIDTH - ROTARY_WIDTH) / 8 && slice == SLICES - 1;
+        return !LATENT && n >= (WIDTH - ROTARY_WIDTH) / 8 && slice == SLICES - 1;
     }
 
     /* All at once and by every warp: loads inside the branches would each be waited for. */
@@ -84,6 +88,15 @@ class HeadSlice
         }
     }
 
+    DEVICE void prepare_latent_queries()
+    {
+        factors[0] = factors[1] = LOG2_E * a.scale;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            rotary_queries[i / 4][i % 4] =
+                rotary_query(a, row, heads[i % 2], 16 * slice + i / 2 * 4 + t);
+    }
+
     /* Takes in a tile of which `n_rows` count. Has a barrier, and needs one before the next call.
      */
     DEVICE void attend(uint32_t tile, int n_rows)
@@ -99,6 +112,14 @@ class HeadSlice
                 mma(scores[n], queries[2 * k], b.x, b.y);
                 mma(scores[n], queries[2 * k + 1], b.z, b.w);
             }
+        uint32_t rotary_keys =
+            keys + (HEAD_WIDTH + slice * (ROTARY_WIDTH / SLICES - WIDTH)) * (int)sizeof(half);
+#pragma unroll
+        for (int n = 0; LATENT && n < TILE_ROWS / 8; n++) {
+            uint4 b = load_matrices(rotary_keys + 8 * n * ROW_STRIDE);
+            mma(scores[n], rotary_queries[0], b.x, b.y);
+            mma(scores[n], rotary_queries[1], b.z, b.w);
+        }
         add_slices(scores);
         uint32_t weights[TILE_ROWS / 16][4];
         softmax(scores, n_rows, weights);
@@ -120,7 +141,7 @@ class HeadSlice
 
     const attend_args &a;
     int row, slice, t, n_heads, heads[2];
-    uint32_t queries[WIDTH / 16][4];
+    uint32_t queries[WIDTH / 16][4], rotary_queries[ROTARY_WIDTH / SLICES / 16][4];
     rotation rotations[ROTARY_WIDTH / 8];
     float sums[WIDTH / 8][4] = {};
     float factors[2], peaks[2] = {-INFINITY, -INFINITY}, totals[2] = {}; /* totals: of this lane */
@@ -179,25 +200,28 @@ class HeadSlice
     }
 };
 
+template <bool LATENT>
 static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(attend_args) a)
 {
+    constexpr int ROW_STRIDE = PADDED_ROW_BYTES<LATENT>, TILE_BYTES = TILE_ROWS * ROW_STRIDE;
     uint4 *shared = dynamic_shared();
     Turn turn(a.header);
     turn.begin();
     int row = blockIdx.x;
     if (row >= *a.header.count)
         return;
-    RowList list(a, row);
+    RowList<LATENT> list(a, row);
     int n_tiles = list.n_tiles();
     int tile_row = threadIdx.x / 8, piece = threadIdx.x % 8;
     int entry = list.entry(tile_row);
     auto fetch = [&](int tile) {
         const uint16_t *from =
-            entry < 0 ? a.unpacked_window + (a.window.history + row + 1 + entry) * HEAD_WIDTH
-                      : a.unpacked_compressed + (size_t)entry * HEAD_WIDTH;
+            LATENT      ? &at<uint16_t>(paged_row(list.row, a.compressed, entry))
+            : entry < 0 ? a.unpacked_window + (a.window.history + row + 1 + entry) * HEAD_WIDTH
+                        : a.unpacked_compressed + (size_t)entry * HEAD_WIDTH;
         uint32_t to = shared_address(shared) + tile % BUFFERS * TILE_BYTES + tile_row * ROW_STRIDE;
 #pragma unroll
-        for (int i = 0; i < 8; i++)
+        for (int i = 0; i < ROW_WIDTH<LATENT> / 64; i++)
             copy16_async(to + 16 * piece + 128 * i, from + 8 * piece + 64 * i);
         copies_commit();
         entry = list.entry((tile + 1) * TILE_ROWS + tile_row);
@@ -205,8 +229,9 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
     fetch(0);
 
     /* In the order of the matrix kernels, pairs n, n + 4, n + 8 and n + 12 are neighbours. */
-    HeadSlice heads(a, row, 64 * blockIdx.y);
-    heads.load_rotations();
+    HeadSlice<LATENT> heads(a, row, 64 * blockIdx.y);
+    if (!LATENT)
+        heads.load_rotations();
 #pragma unroll
     for (int i = 0; i < 16; i++) {
         int half = i % 2, n = i / 8 * 16 + i / 2 % 4;
@@ -215,7 +240,10 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
         for (int j = 0; j < 4; j++)
             heads.query(half, n + 4 * j) = word_of(pairs, j);
     }
-    heads.prepare_queries();
+    if (LATENT)
+        heads.prepare_latent_queries();
+    else
+        heads.prepare_queries();
     for (int tile = 0; tile < n_tiles; tile++) {
         copies_wait<0>();
         __syncthreads();
@@ -229,11 +257,13 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
         }
     }
 
-    heads.load_rotations();
+    if (!LATENT)
+        heads.load_rotations();
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        float sink =
-            power2(LOG2_E * a.sinks[min(heads.heads[half], heads.n_heads - 1)] - heads.peaks[half]);
+        float sink = LATENT ? 0
+                            : power2(LOG2_E * a.sinks[min(heads.heads[half], heads.n_heads - 1)] -
+                                     heads.peaks[half]);
         float factor = 1 / (lanes_sum<4>(heads.totals[half]) + sink);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
@@ -284,5 +314,9 @@ kernel_launch unpack_kernel(const gpu_traits *gpu)
 kernel_launch attend_prefill_kernel(const attend_args *a, int max_rows)
 {
     dim3 grid(max_rows, DIV_UP(a->queries.width / HEAD_WIDTH, 64));
-    return launch_of(attend_prefill, grid, THREADS, BUFFERS * TILE_BYTES);
+    if (a->heads.data)
+        return launch_of(attend_prefill<true>, grid, THREADS,
+                         BUFFERS * TILE_ROWS * PADDED_ROW_BYTES<true>);
+    return launch_of(attend_prefill<false>, grid, THREADS,
+                     BUFFERS * TILE_ROWS * PADDED_ROW_BYTES<false>);
 }

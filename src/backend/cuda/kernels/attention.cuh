@@ -1,5 +1,8 @@
 /* Flash attention runs over a row's own list of cache rows: its window, then its compressed rows.
- * All heads read the same rows, so the heads are the M of the tensor cores. */
+ * All heads read the same rows, so the heads are the M of the tensor cores.
+ *
+ * LATENT attention has no window. Its rows are half floats, and end with a rotary key that counts
+ * in the scores but is no part of the value. */
 #pragma once
 
 #include "tiles.cuh"
@@ -11,10 +14,12 @@ constexpr int N_CODES = HEAD_WIDTH - ROTARY_WIDTH;
 constexpr int ROTARY_PAIRS = ROTARY_WIDTH / 2;
 constexpr float LOG2_E = 1.4426950408889634F;
 
+template <bool LATENT>
 struct RowList {
     DEVICE RowList(const attend_args &a, int index) : row(a.header.rows[index])
     {
-        n_window = min(row.position, a.window.history) + 1;
+        row.position += !LATENT && a.sees_ahead ? row.n_after : 0;
+        n_window = LATENT ? 0 : min(row.position, a.window.history) + 1;
         int n_visible = visible_rows(a.compressed, row.position);
         length = n_window + (a.selection ? min(n_visible, a.top_k) : n_visible);
         selection = a.selection ? a.selection + (size_t)index * a.top_k : nullptr;
@@ -51,10 +56,16 @@ struct PackedPiece {
         }
     }
 
-    /* Moved into a half float, an E4M3 code is 2^8 too small. */
-    DEVICE void unpack(bool is_rotary)
+    DEVICE void load_halves(const uint8_t *row, int piece)
     {
-        if (is_rotary)
+        first = at<uint4>(row, 2 * piece);
+        second = at<uint4>(row, 2 * piece + 1);
+    }
+
+    /* Moved into a half float, an E4M3 code is 2^8 too small. */
+    DEVICE void unpack(bool is_halves)
+    {
+        if (is_halves)
             return;
         uint32_t pairs[8];
         half2 scale = power_of_two(second.x, 8);
@@ -79,4 +90,14 @@ struct PackedPiece {
 DEVICE float score_factor(float query_squares, float eps)
 {
     return LOG2_E * rsqrtf(query_squares + HEAD_WIDTH * eps);
+}
+
+/* Rotary pair `pair` of a head of latent attention, turned. */
+DEVICE uint32_t rotary_query(const attend_args &a, size_t row, int head, int pair)
+{
+    int n_heads = a.queries.width / HEAD_WIDTH;
+    int column = (min(head, n_heads - 1) + 1) * (a.heads.width / n_heads) - ROTARY_WIDTH + 2 * pair;
+    uint32_t halves = at<uint32_t>(
+        a.heads.data, (row * a.heads.width + column_place(a.heads.format, column)) / 2);
+    return to_halves(rotate(to_floats(halves), a.rotations[row * ROTARY_PAIRS + pair]));
 }

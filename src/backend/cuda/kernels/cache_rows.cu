@@ -132,6 +132,33 @@ static __global__ void kv_store(KERNEL_ARGS(kv_store_args) a)
                   threadIdx.x) = {to_halves({v.x, v.y}), to_halves({v.z, v.w})};
 }
 
+static __global__ void row_store(KERNEL_ARGS(row_store_args) a)
+{
+    Turn turn(a.header);
+    int index = blockIdx.x, column = 4 * threadIdx.x, width = a.rows.row.width;
+    bool wanted = index < *a.header.count, is_normed = column < a.n_normed;
+    turn.begin();
+    if (!wanted)
+        return;
+    float4 v = load4(a.in + (size_t)index * width + min(column, width - 4));
+    if (a.bias) {
+        float mean = block_sum(is_normed ? v.x + v.y + v.z + v.w : 0) / a.n_normed;
+        v = v + (is_normed ? -mean : 0) * float4{1, 1, 1, 1};
+        __syncthreads();
+    }
+    float factor = rsqrtf(block_sum(is_normed ? sum_of_squares(v) : 0) / a.n_normed + a.norm.eps);
+    if (is_normed)
+        v = factor * v * load4(a.norm.weight + column) +
+            (a.bias ? load4(a.bias + column) : float4{});
+    int pair = (column - a.first_rotary) / 2;
+    if (pair >= 0 && pair < PAIRS)
+        v = rotate4(v, a.rotations[index * PAIRS + pair], a.rotations[index * PAIRS + pair + 1]);
+    device_row row = a.header.rows[index];
+    if (column < width)
+        at<uint2>(paged_row(row, a.rows, row.position), threadIdx.x) = {to_halves({v.x, v.y}),
+                                                                        to_halves({v.z, v.w})};
+}
+
 struct PoolEntry {
     float4 value, score;
 };
@@ -238,10 +265,10 @@ static __global__ void index_query(KERNEL_ARGS(index_query_args) a)
     if (!wanted)
         return;
     float4 v = load4(a.in + row * a.out.width + column);
-    int pair = rotary_pair(lane_id(), INDEX_WIDTH);
-    if (pair >= 0)
+    int pair = a.plain ? 2 * lane_id() : rotary_pair(lane_id(), INDEX_WIDTH);
+    if (pair >= 0 && pair < PAIRS)
         v = rotate4(v, a.rotations[row * PAIRS + pair], a.rotations[row * PAIRS + pair + 1]);
-    store4(a.out, row, column, pack_fp4(hadamard(v), nullptr));
+    store4(a.out, row, column, a.plain ? v : pack_fp4(hadamard(v), nullptr));
 }
 
 kernel_launch rotations_kernel(int max_rows)
@@ -252,6 +279,11 @@ kernel_launch rotations_kernel(int max_rows)
 kernel_launch kv_store_kernel(int max_rows)
 {
     return launch_of(kv_store, max_rows, HEAD_WIDTH / 4);
+}
+
+kernel_launch row_store_kernel(const row_store_args *a, int max_rows)
+{
+    return launch_of(row_store, max_rows, 32 * DIV_UP(a->rows.row.width, 128));
 }
 
 kernel_launch compress_kernel(const compress_args *a, int max_rows)

@@ -62,6 +62,12 @@ DEVICE float stored_value(tensor_type type, const uint8_t *row, int i)
     }
 }
 
+DEVICE int token_of(const embed_args &a, int row)
+{
+    bool follows = a.earlier_tokens && a.header.rows[row].n_before > 0;
+    return follows ? max(a.earlier_tokens[row - 1], 0) : a.header.rows[row].token;
+}
+
 static __global__ void embed(KERNEL_ARGS(embed_args) a)
 {
     Turn turn(a.header);
@@ -69,7 +75,7 @@ static __global__ void embed(KERNEL_ARGS(embed_args) a)
     int column = blockIdx.y * THREADS + threadIdx.x;
     if (blockIdx.x >= *a.header.count)
         return;
-    float v = stored_value(a.type, a.table + a.header.rows[blockIdx.x].token * a.row_bytes, column);
+    float v = stored_value(a.type, a.table + token_of(a, blockIdx.x) * a.row_bytes, column);
     for (int copy = 0; copy < a.n_copies; copy++)
         store1(a.out, blockIdx.x, copy * a.n_columns + column, v);
 }

@@ -206,8 +206,8 @@ DEVICE float4 stream_weights(const hc_mix_args &a, int row, float scale, float4 
     for (int i = 0; i < DOTS; i++)
         mixed_squares +=
             (i < HC_STREAMS ? 1 : 2) * pre[left_stream(i)] * pre[right_stream(i)] * dots[i];
-    return rsqrtf(fabsf(lanes_sum(mixed_squares)) / a.out.width + a.norm.eps) *
-           float4{pre[0], pre[1], pre[2], pre[3]};
+    float factor = rsqrtf(fabsf(lanes_sum(mixed_squares)) / a.out.width + a.norm.eps);
+    return (a.norm.weight ? factor : 1) * float4{pre[0], pre[1], pre[2], pre[3]};
 }
 
 template <int SWEEPS>
@@ -221,7 +221,8 @@ static __global__ void __launch_bounds__(MIX_THREADS) hc_mix(KERNEL_ARGS(hc_mix_
 #pragma unroll
     for (int i = 0; i < SWEEPS; i++) {
         columns[i] = 4 * (threadIdx.x + (blockIdx.y * SWEEPS + i) * MIX_THREADS);
-        norm_weights[i] = load4(a.norm.weight + min(columns[i], width - 4));
+        norm_weights[i] =
+            a.norm.weight ? load4(a.norm.weight + min(columns[i], width - 4)) : float4{1, 1, 1, 1};
     }
     float scale = a.scale[0];
     float4 base = load4(a.base);

@@ -38,6 +38,22 @@ DEVICE void load_keys(const indexer_args &a, const device_row &row, int first_ke
         }
 }
 
+DEVICE void load_half_keys(const indexer_args &a, const device_row &row, int first_key, int n_keys,
+                           Fragments keys[4][2])
+{
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const uint8_t *key = paged_row(row, a.keys, min(first_key + 8 * i, n_keys - 1));
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++) {
+            uint4 pairs = at<uint4>(key, 4 * (lane_id() % 4) + quarter);
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                keys[quarter][i / 2].steps[j / 2][j % 2 * 2 + i % 2] = word_of(pairs, j);
+        }
+    }
+}
+
 /* Sums over the heads. Lane 4g + t returns the score of the warp's key 8t + g. */
 DEVICE float weigh_heads(const PanelSums sums[2], const float *head_weights)
 {
@@ -56,6 +72,7 @@ DEVICE float weigh_heads(const PanelSums sums[2], const float *head_weights)
 }
 
 /* A block holds 256 keys in registers while a run of rows passes through shared memory. */
+template <row_format FORMAT>
 DEVICE void score_keys(const indexer_args &a, int first_row, int n_rows, int first_key, int n_keys,
                        uint32_t panels)
 {
@@ -85,7 +102,10 @@ DEVICE void score_keys(const indexer_args &a, int first_row, int n_rows, int fir
     first_key += 32 * warp_id() + lane_id() / 4;
     Fragments keys[4][2];
     device_row first = a.header.rows[first_row];
-    load_keys(a, first, first_key, n_keys, keys);
+    if (FORMAT == ROW_F16)
+        load_half_keys(a, first, first_key, n_keys, keys);
+    else
+        load_keys(a, first, first_key, n_keys, keys);
     int key = first_key + 8 * (lane_id() % 4);
     for (int i = 0, stage = 0; i < n_rows; i++, stage = stage == STAGES - 1 ? 0 : stage + 1) {
         copies_wait<1>();
@@ -116,6 +136,7 @@ DEVICE void score_keys(const indexer_args &a, int first_row, int n_rows, int fir
 }
 
 /* The number of keys is not known when the graph is built, so blocks stride over the work. */
+template <row_format FORMAT>
 static __global__ void __launch_bounds__(SCORE_THREADS, 1) index_score(KERNEL_ARGS(indexer_args) a)
 {
     Turn turn(a.header);
@@ -129,8 +150,8 @@ static __global__ void __launch_bounds__(SCORE_THREADS, 1) index_score(KERNEL_AR
         return;
     turn.begin();
     for (int key = blockIdx.x * BLOCK_KEYS; key < n_keys; key += gridDim.x * BLOCK_KEYS)
-        score_keys(a, first_row, n_rows, key, n_keys,
-                   shared_address(align_panels(dynamic_shared())));
+        score_keys<FORMAT>(a, first_row, n_rows, key, n_keys,
+                           shared_address(align_panels(dynamic_shared())));
 }
 
 constexpr int SELECT_THREADS = 1024;
@@ -264,7 +285,8 @@ kernel_launch index_score_kernel(const indexer_args *a, const gpu_traits *gpu)
     int n_runs = DIV_UP(a->n_rows, a->shared_rows);
     int n_blocks = MAX_OF(gpu->n_multiprocessors / n_runs, 8);
     dim3 grid(MIN_OF(n_blocks, DIV_UP(a->most_keys, BLOCK_KEYS)), n_runs);
-    return launch_of(index_score, grid, SCORE_THREADS, STAGES * PANEL_BYTES + PANEL_ALIGNMENT);
+    return launch_of(a->keys.row.format == ROW_F16 ? index_score<ROW_F16> : index_score<ROW_FP4>,
+                     grid, SCORE_THREADS, STAGES * PANEL_BYTES + PANEL_ALIGNMENT);
 }
 
 kernel_launch index_select_kernel(const indexer_args *a)

@@ -4,9 +4,9 @@
 constexpr int THREADS = MAX_EXPERTS;
 static_assert(THREADS == 32 * DECODE_ROWS, "one block chooses for a whole decode step");
 
-DEVICE float affinity(float score)
+DEVICE float affinity(const route_args &a, float score)
 {
-    return sqrtf(score > 20 ? score : log1pf(expf(score)));
+    return a.sigmoid ? 1 / (1 + expf(-score)) : sqrtf(score > 20 ? score : log1pf(expf(score)));
 }
 
 /* Lane k returns the k-th best expert, and its affinity. Each lane ranks PER_LANE experts. */
@@ -21,7 +21,7 @@ DEVICE int best_experts(const route_args &a, const float *scores, const float bi
         affinities[i] = scores[min(32 * i + lane_id(), a.n_experts - 1)];
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
-        affinities[i] = affinity(affinities[i]);
+        affinities[i] = affinity(a, affinities[i]);
         keys[i] = 32 * i + lane_id() < a.n_experts ? max(sort_key(affinities[i] + bias[i]), 1U) : 0;
     }
     int mine = 0;
@@ -63,7 +63,7 @@ DEVICE int choose(const route_args &a, int row, const float bias[PER_LANE])
         expert = best_experts<PER_LANE>(a, scores, bias, &weight);
     } else if (used) {
         expert = a.table[a.header.rows[row].token * n_used + lane_id()];
-        weight = affinity(scores[expert]);
+        weight = affinity(a, scores[expert]);
     }
     weight = a.scale * weight / (lanes_sum<MAX_EXPERTS_USED>(weight) + 1e-20F);
     if (used) {
@@ -73,36 +73,70 @@ DEVICE int choose(const route_args &a, int row, const float bias[PER_LANE])
     return expert;
 }
 
-/* Thread e has the count of expert e. Returns where its choices start. */
-DEVICE int make_batches(const route_args &a, int count)
+/* Each thread has the count of one expert. Returns where its choices start. */
+DEVICE int make_batches(const route_args &a, int expert, int count)
 {
     int n_batches = (count + a.batch_rows - 1) >> (__ffs(a.batch_rows) - 1);
     int first = block_prefix(n_batches);
     for (int i = 0; i < n_batches; i++)
-        a.lists.batches[first + i] = {(int)threadIdx.x,
-                                      min(a.batch_rows, count - i * a.batch_rows)};
+        a.lists.batches[first + i] = {expert, min(a.batch_rows, count - i * a.batch_rows)};
     if (threadIdx.x == THREADS - 1)
         *a.lists.n_batches = first + n_batches;
     return first * a.batch_rows;
 }
 
-/* The order within an expert varies from run to run, which no result depends on. */
+/* Slots are many, but a layer uses at most MAX_EXPERTS of them, so each finds a bin of its own. */
+DEVICE int bin_of(int *experts, int expert)
+{
+    int bin = expert % MAX_EXPERTS;
+    for (int tries = 0; tries < MAX_EXPERTS; tries++, bin = (bin + 1) % MAX_EXPERTS) {
+        int owner = experts[bin] < 0 ? atomicCAS(&experts[bin], -1, expert) : experts[bin];
+        if (owner < 0 || owner == expert)
+            break;
+    }
+    return bin;
+}
+
+/* The order of the experts and within each varies from run to run, which no result depends on. */
 static __global__ void sort_choices(KERNEL_ARGS(route_args) a)
 {
-    __shared__ int counts[MAX_EXPERTS];
+    __shared__ int counts[MAX_EXPERTS], experts[MAX_EXPERTS];
     Turn turn(a.header);
     int n_choices = *a.header.count * a.lists.n_used;
     counts[threadIdx.x] = 0;
+    experts[threadIdx.x] = -1;
     __syncthreads();
     turn.begin();
 #pragma unroll 8
-    for (int choice = threadIdx.x; choice < n_choices; choice += THREADS)
-        atomicAdd(&counts[a.ids[choice]], 1);
+    for (int choice = threadIdx.x; choice < n_choices; choice += THREADS) {
+        int expert = a.ids[choice] - a.first_expert;
+        if (expert >= 0 && expert < a.n_experts)
+            atomicAdd(&counts[bin_of(experts, expert)], 1);
+    }
     __syncthreads();
-    counts[threadIdx.x] = make_batches(a, counts[threadIdx.x]);
+    counts[threadIdx.x] = make_batches(a, experts[threadIdx.x], counts[threadIdx.x]);
     __syncthreads();
-    for (int choice = threadIdx.x; choice < n_choices; choice += THREADS)
-        a.lists.choices[atomicAdd(&counts[a.ids[choice]], 1)] = choice;
+    for (int choice = threadIdx.x; choice < n_choices; choice += THREADS) {
+        int expert = a.ids[choice] - a.first_expert;
+        if (expert >= 0 && expert < a.n_experts)
+            a.lists.choices[atomicAdd(&counts[bin_of(experts, expert)], 1)] = choice;
+    }
+}
+
+/* A block for each choice. */
+static __global__ void clear_absent(KERNEL_ARGS(absent_args) a)
+{
+    Turn turn(a.header);
+    bool wanted = blockIdx.x < *a.header.count * a.n_used;
+    turn.begin();
+    if (!wanted)
+        return;
+    int id = a.ids[blockIdx.x];
+    if ((id >= a.first_expert && id - a.first_expert < a.n_experts) ||
+        (id == EXPERT_LATER && a.spares_later))
+        return;
+    for (int column = threadIdx.x; column < a.width; column += blockDim.x)
+        a.products[(size_t)blockIdx.x * a.width + column] = 0;
 }
 
 template <int PER_LANE>
@@ -125,7 +159,7 @@ static __global__ void __launch_bounds__(THREADS) route(KERNEL_ARGS(route_args) 
     bool used = wanted && lane_id() < a.lists.n_used;
     int rank = used ? atomicAdd(&counts[expert], 1) : 0;
     __syncthreads();
-    counts[threadIdx.x] = make_batches(a, counts[threadIdx.x]);
+    counts[threadIdx.x] = make_batches(a, threadIdx.x, counts[threadIdx.x]);
     __syncthreads();
     if (used)
         a.lists.choices[counts[expert] + rank] = row * a.lists.n_used + lane_id();
@@ -137,4 +171,9 @@ kernel_launch route_kernel(const route_args *a, int max_rows)
         return launch_of(sort_choices, 1, THREADS);
     return launch_of(a->n_experts > 256 ? route<16> : route<8>, DIV_UP(max_rows, DECODE_ROWS),
                      THREADS);
+}
+
+kernel_launch clear_absent_kernel(const absent_args *a, int max_rows)
+{
+    return launch_of(clear_absent, max_rows * a->n_used, 128);
 }

@@ -3,22 +3,31 @@
 
 constexpr int THREADS = 256;
 
-static __global__ void norm_rows(KERNEL_ARGS(norm_args) a)
+template <bool ADDS>
+static __global__ void __launch_bounds__(1024) norm_rows(KERNEL_ARGS(norm_args) a)
 {
     Turn turn(a.header);
-    int width = a.out.width;
+    int width = a.out.width, stride = 4 * blockDim.x;
     bool wanted = blockIdx.x < *a.header.count;
     float4 weight = load4(a.norm.weight + min(4 * threadIdx.x, width - 4));
     turn.begin();
     if (!wanted)
         return;
-    const float *in = a.in + (size_t)blockIdx.x * width;
+    size_t start = (size_t)blockIdx.x * width;
     float squares = 0;
-    for (int column = 4 * threadIdx.x; column < width; column += 4 * THREADS)
-        squares += sum_of_squares(load4(in + column));
+    for (int column = 4 * threadIdx.x; column < width; column += stride) {
+        float4 v = load4(a.in + start + column);
+        if (ADDS) {
+            v = v + load_branch(a.branch, blockIdx.x, width, column);
+            at<float4>(a.sum + start + column) = v;
+        }
+        /* Spelled out, so that both variants round alike. */
+        squares = fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, fmaf(v.x, v.x, squares))));
+    }
+    const float *in = (ADDS ? a.sum : a.in) + start;
     float factor = rsqrtf(block_sum(squares) / width + a.norm.eps);
-    for (int column = 4 * threadIdx.x; column < width; column += 4 * THREADS) {
-        if (column >= 4 * THREADS)
+    for (int column = 4 * threadIdx.x; column < width; column += stride) {
+        if (column >= stride)
             weight = load4(a.norm.weight + column);
         store4(a.out, blockIdx.x, column, factor * load4(in + column) * weight);
     }
@@ -33,9 +42,56 @@ static __global__ void copy_rows(KERNEL_ARGS(copy_args) a)
     turn.begin();
     if (wanted && a.out.width % 4 == 0)
         store4(a.out, blockIdx.x, column, load_branch(a.branch, from, a.out.width, column));
-    else if (wanted) /* experts never have such a width */
-        for (int i = column; i < min(column + 4, a.out.width); i++)
-            store1(a.out, blockIdx.x, i, a.branch.y[(size_t)from * a.out.width + i]);
+    else if (wanted)
+        for (int i = column; i < min(column + 4, a.out.width); i++) {
+            float sum = a.branch.y[(size_t)from * a.out.width + i];
+            for (int k = 0; k < a.branch.n_used; k++)
+                sum += a.branch.choices[((size_t)from * a.branch.n_used + k) * a.out.width + i];
+            store1(a.out, blockIdx.x, i, sum);
+        }
+}
+
+DEVICE float load1(const device_rows &from, size_t row, int column)
+{
+    size_t index = row * from.width + column_place(from.format, column);
+    return from.format == ROWS_F32 ? at<float>(from.data, index)
+                                   : __half2float(at<half>(from.data, index));
+}
+
+static __global__ void join_rows(KERNEL_ARGS(join_args) a)
+{
+    Turn turn(a.header);
+    int out_column = blockIdx.y * THREADS + threadIdx.x;
+    bool wanted = blockIdx.x < *a.header.count && out_column < a.out.width;
+    turn.begin();
+    if (!wanted)
+        return;
+    int input = 0, column = out_column;
+    for (; column >= a.in[input].width / a.n_runs; input++)
+        column -= a.in[input].width / a.n_runs;
+    float sum = load1(a.in[input], blockIdx.x, column);
+    for (int run = 1; run < a.n_runs; run++)
+        sum += load1(a.in[input], blockIdx.x, column + a.in[input].width / a.n_runs * run);
+    store1(a.out, blockIdx.x, out_column, sum / a.n_runs);
+}
+
+static __global__ void recall_or_remember(KERNEL_ARGS(memory_args) a)
+{
+    Turn turn(a.header);
+    int column = blockIdx.y * THREADS + threadIdx.x;
+    bool wanted = blockIdx.x < *a.header.count && column < a.ring.row.width;
+    turn.begin();
+    if (!wanted)
+        return;
+    device_row row = a.header.rows[blockIdx.x];
+    if (a.out.data) {
+        float earlier = row.position == 0 ? 0
+                        : row.n_before    ? load1(a.in, blockIdx.x - 1, column)
+                                       : at<float>(ring_row(row, a.ring, row.position - 1), column);
+        store1(a.out, blockIdx.x, column, earlier);
+    } else if (row.n_after < a.ring.capacity) {
+        at<float>(ring_row(row, a.ring, row.position), column) = load1(a.in, blockIdx.x, column);
+    }
 }
 
 constexpr int ARGMAX_THREADS = 1024;
@@ -96,9 +152,21 @@ static __global__ void stream_through(stream_args a)
         *a.sink = bits;
 }
 
-kernel_launch norm_kernel(int max_rows)
+kernel_launch norm_kernel(const norm_args *a, int max_rows)
 {
-    return launch_of(norm_rows, max_rows, THREADS);
+    return launch_of(a->sum ? norm_rows<true> : norm_rows<false>, max_rows,
+                     a->out.width > 8 * THREADS ? 1024 : THREADS);
+}
+
+kernel_launch join_kernel(const join_args *a, int max_rows)
+{
+    return launch_of(join_rows, dim3(max_rows, DIV_UP(a->out.width, THREADS)), THREADS);
+}
+
+kernel_launch memory_kernel(const memory_args *a, int max_rows)
+{
+    return launch_of(recall_or_remember, dim3(max_rows, DIV_UP(a->ring.row.width, THREADS)),
+                     THREADS);
 }
 
 kernel_launch copy_kernel(const copy_args *a, int max_rows)
