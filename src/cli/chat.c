@@ -101,6 +101,7 @@ static bool open_session(session *s, error *err)
         .size = sizeof settings,
         .model_path = o->model,
         .backend = o->backend,
+        .draft = o->draft,
         .revision = o->revision,
         .cache_folder = o->kv_disk_dir,
         .cache_bytes = (uint64_t)o->kv_disk_space_mb << 20,

@@ -4,7 +4,6 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/kernels.h"
-#include "base/buffer.h"
 
 #ifdef RORQUAL_HAVE_ROCM
 #include "backend/cuda/hip.h"
@@ -84,7 +83,7 @@ typedef struct {
     cudaStream_t streams[MAX_FILLERS];
     uint8_t *staging; /* an equal part for each */
     size_t staging_bytes;
-    buffer pinned; /* the addresses of the host memory that was pinned for them */
+    struct pinned_range *pinned; /* a list of the host memory that was pinned for them */
 } slot_fillers;
 
 /* A graph serves any step over these ops that has at most so many rows and outputs. */

@@ -2,7 +2,12 @@
  * buffer on the device from which its matrix is repacked. */
 #include "backend/cuda/gpu.h"
 
-#include <string.h>
+#include <stdlib.h>
+
+struct pinned_range {
+    void *start;
+    struct pinned_range *next;
+};
 
 static const char doing[] = "loading an expert";
 
@@ -29,12 +34,11 @@ void slots_close(slot_fillers *f)
 {
     for (int i = 0; i < MAX_FILLERS && f->streams[i]; i++)
         cudaStreamDestroy(f->streams[i]);
-    for (size_t at = 0; at < f->pinned.size; at += sizeof(void *)) {
-        void *memory;
-        memcpy(&memory, f->pinned.data + at, sizeof memory);
-        cudaHostUnregister(memory);
+    for (struct pinned_range *range = f->pinned, *next; range; range = next) {
+        next = range->next;
+        cudaHostUnregister(range->start);
+        free(range);
     }
-    buffer_free(&f->pinned);
     cudaFree(f->staging);
 }
 
@@ -56,13 +60,16 @@ bool slots_pin(backend *b, const void *memory, size_t size_bytes)
 {
     slot_fillers *f = &use_card(b)->loaded.fillers;
     void *start = (void *)memory;
-    bool pinned = cudaHostRegister(start, size_bytes, cudaHostRegisterReadOnly) == cudaSuccess ||
-                  cudaHostRegister(start, size_bytes, cudaHostRegisterDefault) == cudaSuccess;
+    struct pinned_range *range = malloc(sizeof *range);
+    bool pinned =
+        range && (cudaHostRegister(start, size_bytes, cudaHostRegisterReadOnly) == cudaSuccess ||
+                  cudaHostRegister(start, size_bytes, cudaHostRegisterDefault) == cudaSuccess);
     cudaGetLastError();
-    if (!pinned)
+    if (!pinned) {
+        free(range);
         return false;
-    buffer_add(&f->pinned, &start, sizeof start);
-    if (f->pinned.failed)
-        cudaHostUnregister(start);
-    return !f->pinned.failed;
+    }
+    *range = (struct pinned_range){start, f->pinned};
+    f->pinned = range;
+    return true;
 }
