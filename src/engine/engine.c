@@ -8,7 +8,9 @@
 static bool open_backend(const engine_options *options, backend **out, error *err)
 {
     backend_options wanted = {.n_threads = options->n_threads, .exact = options->exact};
-    return backend_open(options->backend ? options->backend : "auto", &wanted, out, err);
+    backend *device;
+    return backend_open(options->backend ? options->backend : "auto", &wanted, &device, err) &&
+           experts_wrap(device, options->hot_experts_folder, out, err);
 }
 
 bool engine_plan_memory(const model *m, const engine_options *options, memory_plan *out, error *err)
@@ -93,6 +95,14 @@ const memory_plan *engine_memory(const engine *e)
 int engine_context_tokens(const engine *e)
 {
     return e->memory.limits.max_tokens;
+}
+
+expert_stats engine_expert_stats(const engine *e)
+{
+    expert_stats stats = {0};
+    if (e->backend->api->count_experts)
+        e->backend->api->count_experts(e->backend, &stats);
+    return stats;
 }
 
 bool engine_check_tokens(const engine *e, const int32_t *tokens, int n_tokens, error *err)

@@ -3,7 +3,7 @@
 #ifndef RORQUAL_ENGINE_ENGINE_H
 #define RORQUAL_ENGINE_ENGINE_H
 
-#include "backend/backend.h"
+#include "backend/experts/experts.h"
 #include "model/model.h"
 
 enum { ENGINE_MAX_SEQUENCES = DECODE_ROWS, ENGINE_MAX_PREFILL_ROWS = 16384 };
@@ -22,6 +22,8 @@ typedef struct {
     const char *draft;       /* auto, off, lookup, or a support file: see draft/setup.h */
     const char *draft_found; /* a support file that auto may use */
     int fixed_drafts;        /* verify up to this many for a request, whether or not it pays */
+    bool stream_experts;     /* even if they fit */
+    const char *hot_experts_folder; /* where streaming remembers them; NULL for nowhere */
 } engine_options;
 
 /* Everything is counted before anything is allocated. */
@@ -38,6 +40,8 @@ typedef struct {
     uint64_t snapshot_bytes; /* what the prefix cache may hold, always in the host's memory */
     uint64_t host_bytes;     /* the program, its vocabulary and its buffers */
     uint64_t total_bytes;    /* the peak that counts against the budget */
+    /* The expert cache, and the experts behind it. Both are 0 if the experts are resident. */
+    uint64_t cache_bytes, streamed_bytes;
 } memory_plan;
 
 typedef struct engine engine;
@@ -55,6 +59,7 @@ void engine_close(engine *e); /* takes NULL; ends its sequences */
 const model *engine_model(const engine *e);
 const memory_plan *engine_memory(const engine *e);
 int engine_context_tokens(const engine *e);
+expert_stats engine_expert_stats(const engine *e); /* since it was opened */
 /* Refuses a token that is not in the vocabulary. Any thread. */
 bool engine_check_tokens(const engine *e, const int32_t *tokens, int n_tokens, error *err);
 

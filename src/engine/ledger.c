@@ -1,12 +1,16 @@
 #include "engine/ledger.h"
 
+#include "base/size_text.h"
 #include "base/util.h"
 #include "engine/state.h"
 
+#include <limits.h>
+#include <math.h>
 #include <stdio.h>
 #include <unistd.h>
 
 enum {
+    KIB = 1 << 10,
     MIB = 1 << 20,
     PROGRAM_BYTES = 24 * MIB,    /* code, libraries, stacks */
     TOKENIZER_BYTES_EACH = 160,  /* for each token of the vocabulary */
@@ -14,7 +18,22 @@ enum {
     SHARE_LEFT_FREE = 64,
     USEFUL_CONTEXT = 8192,      /* prefill steps get shorter before the context gets below this */
     CONVERSATION_SNAPSHOTS = 8, /* at page ends; and two at other lengths, which are larger */
+    QUEUED_PAGES = 16, /* on their way to the disk, which share the snapshots' memory */
     HOST_SHARE_FOR_SNAPSHOTS = 8,
+    CONTEXT_BYTES_EACH = 20, /* on the host, for a sequence's token: its id, and the lookup index */
+    USEFUL_PREFILL_ROWS = 128, /* the experts stream before prefill steps get shorter than this */
+};
+
+/* While the experts stream, every byte that goes to something else is a byte less of cache. A
+ * share is one in so many bytes of what the dense weights and the least context leave. */
+enum {
+    SHARE_FOR_SCRATCH = 4,
+    SHARE_FOR_CONTEXT = 16,
+    STREAMED_CONTEXT = 128 * 1024,
+    /* Unlike mapped weights, the cache is not given back when other programs need memory. */
+    SHARE_LEFT_TO_HOST = 8,
+    /* A prefill step brings nearly every expert over the bus, however many rows it has. */
+    ROWS_OVER_A_BUS = 4096,
 };
 
 /* What the search varies. */
@@ -23,11 +42,13 @@ typedef struct {
     int context_tokens;
     int n_spare_pages;   /* beyond one full context */
     int n_conversations; /* whose latest snapshots the cache can hold */
+    int cache_kib;       /* 0 if the experts are resident */
 } choices;
 
 typedef struct {
     backend *b;
     const model *m;
+    const plan *share;
     const engine_options *options;
     int n_sequences;
     uint64_t budget_bytes;
@@ -43,6 +64,7 @@ static uint64_t snapshot_room(const ledger *l, int n_pages)
     uint64_t at_page_end = snapshot_bytes(p, PAGE_TOKENS);
     uint64_t conversation =
         CONVERSATION_SNAPSHOTS * at_page_end + 2 * snapshot_bytes(p, 2 * PAGE_TOKENS - 1);
+    conversation = MAX_OF(conversation, (uint64_t)QUEUED_PAGES * p->page_bytes);
     uint64_t wanted = (uint64_t)l->chosen.n_conversations * conversation +
                       (uint64_t)n_pages * PAGE_TOKENS / SNAPSHOT_INTERVAL * at_page_end;
     uint64_t host = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
@@ -55,20 +77,21 @@ static uint64_t host_room(const ledger *l)
     uint64_t sampling = 3 * sizeof(float) * n_sequences;
     return PROGRAM_BYTES + l->m->file->header_bytes +
            (uint64_t)l->m->n_vocab * (TOKENIZER_BYTES_EACH + sampling) +
-           (uint64_t)l->chosen.context_tokens * sizeof(int32_t) * n_sequences;
+           (uint64_t)l->chosen.context_tokens * CONTEXT_BYTES_EACH * n_sequences;
 }
 
 /* Counts the present choices into `out`. */
 static bool fits(ledger *l)
 {
-    const plan *p = &l->m->plan;
+    const plan *p = l->share;
     const choices *c = &l->chosen;
     int n_rows = MAX_OF(c->prefill_rows, DECODE_ROWS);
     backend_limits limits = {.n_rows = n_rows,
                              .n_outputs = l->options->all_logits ? n_rows : DECODE_ROWS,
                              .n_slots = l->n_sequences,
                              .n_pages = DIV_UP(c->context_tokens, PAGE_TOKENS) + c->n_spare_pages,
-                             .max_tokens = c->context_tokens};
+                             .max_tokens = c->context_tokens,
+                             .expert_cache_bytes = (uint64_t)c->cache_kib * KIB};
     backend_needs needs = {0};
     l->refused = l->refused || !l->b->api->measure(l->b, p, &limits, &needs, l->err);
     if (l->refused)
@@ -86,10 +109,12 @@ static bool fits(ledger *l)
                        .ring_bytes = (uint64_t)limits.n_slots * p->ring_bytes,
                        .page_bytes = (uint64_t)limits.n_pages * p->page_bytes,
                        .snapshot_bytes = snapshot_room(l, limits.n_pages),
-                       .host_bytes = host_room(l)};
+                       .host_bytes = host_room(l),
+                       .cache_bytes = needs.cache_bytes,
+                       .streamed_bytes = needs.streamed_bytes};
     bool on_host = !m->device.own_memory;
     uint64_t once_loaded = m->page_bytes + (on_host ? m->snapshot_bytes : 0);
-    m->total_bytes = m->weight_bytes + m->scratch_bytes + m->ring_bytes +
+    m->total_bytes = m->weight_bytes + m->cache_bytes + m->scratch_bytes + m->ring_bytes +
                      (on_host ? m->host_bytes : 0) + MAX_OF(m->load_bytes, once_loaded);
     return m->total_bytes <= l->budget_bytes;
 }
@@ -108,24 +133,22 @@ static void raise_choice(ledger *l, int *choice, int most)
     *choice = good;
 }
 
-typedef struct {
-    char text[24];
-} size_text;
-
+/* Finer than size_show(), and rounded up, so that adding what is said to be missing is enough. */
 static size_text show(uint64_t bytes)
 {
     size_text s;
     double mib = (double)bytes / MIB;
     if (mib < 1024)
-        snprintf(s.text, sizeof s.text, "%.1f MiB", mib);
+        snprintf(s.text, sizeof s.text, "%.1f MiB", ceil(mib * 10) / 10);
     else
-        snprintf(s.text, sizeof s.text, "%.2f GiB", mib / 1024);
+        snprintf(s.text, sizeof s.text, "%.2f GiB", ceil(mib / 1024 * 100) / 100);
     return s;
 }
 
 static bool refuse(ledger *l)
 {
     memory_plan m = *l->out;
+    uint64_t missing = m.total_bytes - m.budget_bytes;
     char advice[96] = "use a smaller model file";
     l->chosen.context_tokens = 2;
     if (l->options->context_tokens && fits(l)) {
@@ -135,15 +158,15 @@ static bool refuse(ledger *l)
     *l->out = m;
     const char *more = m.device.memory_advice ? m.device.memory_advice : "close other programs";
     bool by_option = l->budget_bytes == l->options->memory_bytes;
-    uint64_t rest = m.total_bytes - m.weight_bytes - m.scratch_bytes;
+    uint64_t rest = m.total_bytes - m.weight_bytes - m.cache_bytes - m.scratch_bytes;
     return error_set(l->err, ERR_MEMORY,
-                     "%s does not fit on %s: it needs %s (weights %s, scratch %s, and %s for a "
+                     "%s does not fit on %s%s: it needs %s (weights %s, scratch %s, and %s for a "
                      "context of %d tokens and the rest), and %s %s, which is %s too little; %s, "
                      "or %s",
-                     l->m->name, m.device.description, show(m.total_bytes).text,
-                     show(m.weight_bytes).text, show(m.scratch_bytes).text, show(rest).text,
+                     l->m->name, m.device.description, m.cache_bytes ? ", even with its experts streamed" : "", show(m.total_bytes).text,
+                     show(m.weight_bytes + m.cache_bytes).text, show(m.scratch_bytes).text, show(rest).text,
                      m.limits.max_tokens, by_option ? "--memory allows" : "the memory to be had is",
-                     show(m.budget_bytes).text, show(m.total_bytes - m.budget_bytes).text,
+                     show(m.budget_bytes).text, show(missing).text,
                      by_option ? "raise --memory" : more, advice);
 }
 
@@ -161,52 +184,119 @@ static bool check_options(const model *m, const engine_options *o, error *err)
     return true;
 }
 
-static uint64_t budget_of(const device_info *device, uint64_t asked)
+uint64_t ledger_budget(const device_info *device, uint64_t asked_bytes)
 {
-    if (asked && asked <= device->memory_bytes)
-        return asked;
+    if (asked_bytes && asked_bytes <= device->memory_bytes)
+        return asked_bytes;
     uint64_t left_free = MAX_OF(LEAST_LEFT_FREE, device->memory_bytes / SHARE_LEFT_FREE);
     return device->memory_bytes - MIN_OF(left_free, device->memory_bytes / 2);
 }
 
-/* The least that is worth running. */
-static bool choose_smallest(ledger *l)
+static int most_context(const ledger *l)
+{
+    return l->options->context_tokens ? l->options->context_tokens : l->m->max_context_tokens;
+}
+
+static bool shorten_steps(ledger *l, int least_rows)
+{
+    int *rows = &l->chosen.prefill_rows;
+    if (l->options->prefill_rows || *rows <= least_rows)
+        return false;
+    *rows = MAX_OF(*rows / 2, least_rows);
+    return true;
+}
+
+/* The least that is useful, or else the least that runs at all. */
+static bool choose_smallest(ledger *l, bool streams, bool useful)
 {
     const engine_options *o = l->options;
-    choices *c = &l->chosen;
-    int most = o->context_tokens ? o->context_tokens : l->m->max_context_tokens;
-    c->prefill_rows = MIN_OF(o->prefill_rows ? o->prefill_rows : l->b->device.prefill_rows, most);
-    c->context_tokens = o->context_tokens ? most : MIN_OF(USEFUL_CONTEXT, most);
-    c->n_conversations = 1;
-    while (!fits(l) && !o->prefill_rows && c->prefill_rows > DECODE_ROWS)
-        c->prefill_rows = MAX_OF(c->prefill_rows / 2, DECODE_ROWS);
-    if (!o->context_tokens)
-        c->context_tokens = MIN_OF(PAGE_TOKENS, most);
+    const device_info *device = &l->b->device;
+    int rows = MAX_OF(device->prefill_rows, streams && device->own_memory ? ROWS_OVER_A_BUS : 0);
+    int most = most_context(l);
+    l->chosen = (choices){.prefill_rows = MIN_OF(o->prefill_rows ? o->prefill_rows : rows, most),
+                          .context_tokens = o->context_tokens ? most : MIN_OF(USEFUL_CONTEXT, most),
+                          .n_conversations = 1,
+                          .cache_kib = streams};
+    while (!fits(l) && shorten_steps(l, useful ? USEFUL_PREFILL_ROWS : DECODE_ROWS)) {
+    }
+    if (!useful && !o->context_tokens)
+        l->chosen.context_tokens = MIN_OF(PAGE_TOKENS, most);
     return fits(l);
 }
 
-bool ledger_plan(backend *b, const model *m, const engine_options *options, memory_plan *out,
-                 error *err)
+/* If nothing fits, the smallest plan of all stays chosen. */
+static bool choose_mode(ledger *l)
+{
+    if (l->options->stream_experts)
+        return choose_smallest(l, true, true) || choose_smallest(l, true, false);
+    bool may_stream = l->b->api->count_experts != NULL;
+    if (choose_smallest(l, false, true) || (may_stream && choose_smallest(l, true, true)) ||
+        choose_smallest(l, false, false))
+        return true;
+    uint64_t resident_bytes = l->out->total_bytes;
+    if (may_stream && choose_smallest(l, true, false))
+        return true;
+    return l->out->total_bytes > resident_bytes && choose_smallest(l, false, false);
+}
+
+static uint64_t room_left(ledger *l)
+{
+    return fits(l) ? l->budget_bytes - l->out->total_bytes : 0;
+}
+
+static void raise_context(ledger *l, int most)
+{
+    int *tokens = &l->chosen.context_tokens;
+    if (l->options->context_tokens)
+        return;
+    raise_choice(l, tokens, MIN_OF(most, l->m->max_context_tokens));
+    if (*tokens < l->m->max_context_tokens)
+        *tokens -= *tokens % PAGE_TOKENS;
+}
+
+/* Gives the expert cache all that is left but `spare_bytes`. */
+static void raise_cache(ledger *l, uint64_t spare_bytes)
+{
+    uint64_t room = room_left(l);
+    uint64_t kib = (l->out->cache_bytes + room - MIN_OF(spare_bytes, room)) / KIB;
+    kib = MIN_OF(kib, DIV_UP(l->out->streamed_bytes, KIB));
+    raise_choice(l, &l->chosen.cache_kib, (int)MIN_OF(kib, INT_MAX));
+}
+
+/* Returns the longest context that is worth its memory. */
+static int make_room_for_cache(ledger *l)
+{
+    const memory_plan *m = l->out;
+    raise_context(l, USEFUL_CONTEXT);
+    for (uint64_t room = room_left(l); m->cache_bytes + room < m->streamed_bytes &&
+                                       m->scratch_bytes > (m->scratch_bytes + room) / SHARE_FOR_SCRATCH &&
+                                       shorten_steps(l, USEFUL_PREFILL_ROWS);)
+        room = room_left(l);
+    if (!m->device.own_memory && l->budget_bytes != l->options->memory_bytes)
+        l->budget_bytes -= room_left(l) / SHARE_LEFT_TO_HOST;
+    raise_cache(l, room_left(l) / SHARE_FOR_CONTEXT);
+    return fits(l) && m->cache_bytes < m->streamed_bytes ? STREAMED_CONTEXT : INT_MAX;
+}
+
+bool ledger_plan_share(backend *b, const model *m, const plan *share, const engine_options *options,
+                       memory_plan *out, error *err)
 {
     *out = (memory_plan){0};
     if (!check_options(m, options, err))
         return false;
     ledger l = {.b = b,
                 .m = m,
+                .share = share,
                 .options = options,
                 .n_sequences = MAX_OF(options->n_sequences, 1),
-                .budget_bytes = budget_of(&b->device, options->memory_bytes),
+                .budget_bytes = ledger_budget(&b->device, options->memory_bytes),
                 .out = out,
                 .err = err};
-    if (!choose_smallest(&l))
+    if (!choose_mode(&l))
         return !l.refused && refuse(&l);
 
     choices *c = &l.chosen;
-    if (!options->context_tokens) {
-        raise_choice(&l, &c->context_tokens, m->max_context_tokens);
-        if (c->context_tokens < m->max_context_tokens)
-            c->context_tokens -= c->context_tokens % PAGE_TOKENS;
-    }
+    raise_context(&l, c->cache_kib ? make_room_for_cache(&l) : INT_MAX);
     int context_pages = DIV_UP(c->context_tokens, PAGE_TOKENS);
     /* Snapshots go before spare pages, which are of no use to the cache without them. */
     raise_choice(&l, &c->n_conversations, 2 * l.n_sequences);
@@ -216,5 +306,13 @@ bool ledger_plan(backend *b, const model *m, const engine_options *options, memo
     bool was_asked = options->memory_bytes || options->context_tokens;
     if (c->n_spare_pages < most_spare && !was_asked && !b->device.own_memory)
         c->n_spare_pages /= 2;
+    if (c->cache_kib)
+        raise_cache(&l, 0);
     return fits(&l);
+}
+
+bool ledger_plan(backend *b, const model *m, const engine_options *options, memory_plan *out,
+                 error *err)
+{
+    return ledger_plan_share(b, m, &m->plan, options, out, err);
 }

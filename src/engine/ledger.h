@@ -1,11 +1,18 @@
-/* Divides a memory budget between weights, scratch, context and the prefix cache. */
+/* Divides a memory budget between weights, scratch, context, the prefix cache and the expert cache,
+ * and decides whether the routed experts are resident or streamed. */
 #ifndef RORQUAL_ENGINE_LEDGER_H
 #define RORQUAL_ENGINE_LEDGER_H
 
 #include "engine/engine.h"
 
-/* As engine_plan_memory(), on a back end that is open. */
+/* As engine_plan_memory(), on a back end that experts_wrap() gave. */
 bool ledger_plan(backend *b, const model *m, const engine_options *options, memory_plan *out,
                  error *err);
+/* The same for a device that runs `share`, a part of the model's plan. */
+bool ledger_plan_share(backend *b, const model *m, const plan *share, const engine_options *options,
+                       memory_plan *out, error *err);
+
+/* What a plan may take of the device, if `asked_bytes` were asked for. 0 asks for nothing. */
+uint64_t ledger_budget(const device_info *device, uint64_t asked_bytes);
 
 #endif

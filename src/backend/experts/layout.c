@@ -1,0 +1,133 @@
+#include "backend/experts/layout.h"
+
+#include "base/util.h"
+
+#include <stdlib.h>
+
+static bool is_streamed(const op *o)
+{
+    return o->kind == OP_EXPERTS && !o->ffn.in_slots;
+}
+
+static bool same_form(const tensor *a, const tensor *b)
+{
+    return a->type == b->type && a->n_columns == b->n_columns && a->n_rows == b->n_rows;
+}
+
+static bool same_bank(const expert_bank *a, const expert_bank *b)
+{
+    bool same = a->n_experts == b->n_experts;
+    for (int i = 0; i < EXPERT_MATRICES; i++)
+        same = same && a->matrices[i]->data == b->matrices[i]->data &&
+               same_form(a->matrices[i], b->matrices[i]);
+    return same;
+}
+
+static const expert_bank *add_bank(expert_layout *l, const ffn_op *ffn)
+{
+    expert_bank bank = {.matrices = {ffn->gate, ffn->up, ffn->down},
+                        .n_experts = (int)ffn->gate->n_matrices,
+                        .first = l->n_experts};
+    for (int i = 0; i < l->n_banks; i++)
+        if (same_bank(&l->banks[i], &bank))
+            return &l->banks[i];
+    l->n_experts += bank.n_experts;
+    l->streamed_bytes += ffn->gate->size_bytes + ffn->up->size_bytes + ffn->down->size_bytes;
+    l->banks[l->n_banks] = bank;
+    return &l->banks[l->n_banks++];
+}
+
+static void add_layer(expert_layout *l, const plan *p, int index)
+{
+    const op *o = &p->ops[index];
+    const value_info *ids = &p->values[o->in[1]];
+    const op *route = &p->ops[ids->producer];
+    l->layers[l->n_layers++] =
+        (routed_layer){.op = index,
+                       .bank = add_bank(l, &o->ffn),
+                       .first_expert = o->ffn.first_expert,
+                       .n_used = ids->width,
+                       .per_output = ids->per_output,
+                       .table = route->kind == OP_ROUTE ? route->route.table : NULL};
+}
+
+static int most_slots(const expert_bank *bank, uint64_t largest_tensor_bytes)
+{
+    uint64_t most = MAX_EXPERT_SLOTS;
+    uint64_t room = largest_tensor_bytes - largest_tensor_bytes % POOL_ALIGNMENT;
+    for (int i = 0; largest_tensor_bytes && i < EXPERT_MATRICES; i++)
+        most = MIN_OF(most, room / matrix_bytes(bank->matrices[i]));
+    return (int)MAX_OF(most, 1);
+}
+
+static bool has_room(const slot_pool *pool, const expert_bank *bank, double share, int most)
+{
+    bool fits = (int)(share * (pool->n_experts + bank->n_experts)) <= most;
+    for (int i = 0; i < EXPERT_MATRICES; i++)
+        fits = fits && same_form(&pool->matrices[i], bank->matrices[i]);
+    return fits;
+}
+
+static void open_pool(slot_pool *pool, const expert_bank *bank)
+{
+    for (int i = 0; i < EXPERT_MATRICES; i++) {
+        pool->matrices[i] = *bank->matrices[i];
+        pool->matrices[i].data = NULL;
+        pool->matrices[i].fd = -1;
+        pool->matrices[i].file_offset = 0;
+        pool->expert_bytes += matrix_bytes(bank->matrices[i]);
+    }
+}
+
+static void join_pool(expert_layout *l, expert_bank *bank, double share, int most)
+{
+    while (bank->pool < l->n_pools && !has_room(&l->pools[bank->pool], bank, share, most))
+        bank->pool++;
+    slot_pool *pool = &l->pools[bank->pool];
+    if (bank->pool == l->n_pools) {
+        open_pool(pool, bank);
+        l->n_pools++;
+    }
+    pool->n_experts += bank->n_experts;
+    for (const routed_layer *layer = l->layers; layer < l->layers + l->n_layers; layer++)
+        if (layer->bank == bank)
+            pool->least_slots = MAX_OF(pool->least_slots, layer->n_used);
+    int wanted = MAX_OF((int)(share * pool->n_experts), pool->least_slots);
+    pool->n_slots = MIN_OF(wanted, MIN_OF(most, pool->n_experts));
+}
+
+bool layout_make(expert_layout *l, const plan *p, uint64_t cache_bytes,
+                 uint64_t largest_tensor_bytes, error *err)
+{
+    size_t n = 1;
+    for (int i = 0; i < p->n_ops; i++)
+        n += is_streamed(&p->ops[i]);
+    *l = (expert_layout){.layers = calloc(n, sizeof *l->layers),
+                         .banks = calloc(n, sizeof *l->banks),
+                         .pools = calloc(n, sizeof *l->pools)};
+    if (!l->layers || !l->banks || !l->pools)
+        return error_no_memory(err);
+    for (int i = 0; i < p->n_ops; i++)
+        if (is_streamed(&p->ops[i]))
+            add_layer(l, p, i);
+
+    double share = cache_bytes < l->streamed_bytes ? (double)cache_bytes / (double)l->streamed_bytes : 1;
+    for (expert_bank *bank = l->banks; bank < l->banks + l->n_banks; bank++)
+        join_pool(l, bank, share, most_slots(bank, largest_tensor_bytes));
+    for (slot_pool *pool = l->pools; pool < l->pools + l->n_pools; pool++) {
+        for (tensor *t = pool->matrices; t < pool->matrices + EXPERT_MATRICES; t++) {
+            t->n_matrices = pool->n_slots;
+            t->size_bytes = matrix_bytes(t) * (size_t)pool->n_slots;
+        }
+        l->cache_bytes += pool->expert_bytes * (size_t)pool->n_slots;
+    }
+    return true;
+}
+
+void layout_free(expert_layout *l)
+{
+    free(l->layers);
+    free(l->banks);
+    free(l->pools);
+    *l = (expert_layout){0};
+}

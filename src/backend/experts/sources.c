@@ -1,0 +1,215 @@
+#define _GNU_SOURCE /* O_DIRECT */
+#include "backend/experts/sources.h"
+
+#include "base/util.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+enum { DIRECT_ALIGNMENT = 1 };
+#else
+#include <linux/magic.h>
+#include <sys/vfs.h>
+enum { DIRECT_ALIGNMENT = DISK_BLOCK };
+#endif
+
+struct source_file {
+    int fd;        /* borrowed */
+    int direct_fd; /* the same file past the page cache, or -1 */
+    bool in_memory;
+    bool shows_cache; /* mincore() tells the truth about it */
+    struct stat at_start;
+    char path[PATH_MAX];
+};
+
+static bool same_file(const struct stat *a, const struct stat *b)
+{
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
+#ifdef __APPLE__
+static void examine(source_file *f)
+{
+    struct stat status;
+    f->shows_cache = true;
+    if (fcntl(f->fd, F_GETPATH, f->path) != 0)
+        return;
+    int fd = open(f->path, O_RDONLY | O_CLOEXEC);
+    if (fd >= 0 && fstat(fd, &status) == 0 && same_file(&status, &f->at_start) &&
+        fcntl(fd, F_NOCACHE, 1) == 0)
+        f->direct_fd = fd;
+    else if (fd >= 0)
+        close(fd);
+}
+#else
+static void examine(source_file *f)
+{
+    char link[32];
+    struct statfs system;
+    snprintf(link, sizeof link, "/proc/self/fd/%d", f->fd);
+    if (readlink(link, f->path, sizeof f->path - 1) < 0)
+        f->path[0] = '\0';
+    f->in_memory = fstatfs(f->fd, &system) == 0 && system.f_type == TMPFS_MAGIC;
+    /* To others, Linux reports every page as cached. */
+    f->shows_cache = f->at_start.st_uid == geteuid() || access(link, W_OK) == 0;
+    if (!f->in_memory)
+        f->direct_fd = open(link, O_RDONLY | O_CLOEXEC | O_DIRECT);
+}
+#endif
+
+static const char *name_of(const source_file *f)
+{
+    return f->path[0] ? f->path : "the model file";
+}
+
+static const source_file *file_of(const sources *s, const tensor *t)
+{
+    for (int i = 0; i < s->n_files; i++)
+        if (s->files[i].fd == t->fd)
+            return &s->files[i];
+    return NULL;
+}
+
+static bool add_file(sources *s, const tensor *t, error *err)
+{
+    source_file *files = realloc(s->files, ((size_t)s->n_files + 1) * sizeof *files);
+    if (!files)
+        return error_no_memory(err);
+    s->files = files;
+    source_file *f = &files[s->n_files++];
+    *f = (source_file){.fd = t->fd, .direct_fd = -1};
+    if (fstat(f->fd, &f->at_start) != 0)
+        return error_set(err, ERR_IO, "cannot examine the model file: %s", strerror(errno));
+    examine(f);
+    return true;
+}
+
+static bool cut_short(const source_file *f, error *err)
+{
+    return error_set(err, ERR_BAD_MODEL,
+                     "%s was cut short while in use; restore it and start rorqual again",
+                     name_of(f));
+}
+
+bool sources_open(sources *s, const plan *p, error *err)
+{
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
+        const tensor *tensors[OP_MAX_OUTPUTS];
+        for (int i = op_tensors(o, tensors); i-- > 0;) {
+            const tensor *t = tensors[i];
+            if (t->fd >= 0 && !file_of(s, t) && !add_file(s, t, err))
+                return false;
+            const source_file *f = file_of(s, t);
+            if (f && t->file_offset + t->size_bytes > (uint64_t)f->at_start.st_size)
+                return cut_short(f, err);
+        }
+    }
+    return true;
+}
+
+void sources_close(sources *s)
+{
+    for (int i = 0; i < s->n_files; i++)
+        if (s->files[i].direct_fd >= 0)
+            close(s->files[i].direct_fd);
+    free(s->files);
+    *s = (sources){0};
+}
+
+static bool same_time(struct timespec a, struct timespec b)
+{
+    return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
+}
+
+/* A write sets the file's time before it changes a byte. Losing a name sets the status's time. */
+static bool check_file(const source_file *f, bool by_name, error *err)
+{
+    struct stat now;
+    if (fstat(f->fd, &now) != 0)
+        return error_set(err, ERR_IO, "lost %s while in use: %s; start rorqual again", name_of(f),
+                         strerror(errno));
+    if (now.st_size < f->at_start.st_size)
+        return cut_short(f, err);
+    if (now.st_size != f->at_start.st_size || !same_time(now.st_mtim, f->at_start.st_mtim))
+        return error_set(err, ERR_BAD_MODEL, "%s was changed while in use; start rorqual again",
+                         name_of(f));
+    bool moved = now.st_nlink == 0 || !same_time(now.st_ctim, f->at_start.st_ctim);
+    if (by_name && moved && stat(f->path, &now) == 0 && !same_file(&now, &f->at_start))
+        return error_set(err, ERR_BAD_MODEL, "%s was replaced while in use; start rorqual again",
+                         name_of(f));
+    return true;
+}
+
+bool sources_check(sources *s, bool by_name, error *err)
+{
+    for (int i = 0; i < s->n_files && s->change.code == ERR_NONE; i++)
+        check_file(&s->files[i], by_name, &s->change);
+    if (s->change.code != ERR_NONE)
+        *err = s->change;
+    return s->change.code == ERR_NONE;
+}
+
+bool sources_in_memory(const sources *s, const tensor *t)
+{
+    const source_file *f = file_of(s, t);
+    return !f || f->in_memory;
+}
+
+/* By one page: a wrong answer only costs time. */
+static bool seems_cached(const uint8_t *mapped)
+{
+    size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
+    unsigned char state = 0;
+    void *page = (void *)(mapped - (uintptr_t)mapped % page_bytes);
+    return mincore(page, page_bytes, (void *)&state) == 0 && (state & 1);
+}
+
+static bool read_once(int fd, void *out, size_t size_bytes, uint64_t at, size_t least_bytes)
+{
+    return pread(fd, out, size_bytes, (off_t)at) >= (ssize_t)least_bytes;
+}
+
+/* Linux wants whole blocks at aligned addresses. Where `out` has the file's alignment, only the
+ * ends go through a buffer. */
+static bool read_direct(int fd, uint64_t at, size_t size_bytes, uint8_t *out, bounce_buffer bounce)
+{
+    _Alignas(DISK_BLOCK) uint8_t block[DISK_BLOCK];
+    bool aligns = ((uintptr_t)out - at) % DIRECT_ALIGNMENT == 0;
+    if (aligns || !bounce.data)
+        bounce = (bounce_buffer){block, sizeof block};
+    for (size_t n; size_bytes > 0; at += n, out += n, size_bytes -= n) {
+        size_t skip = at % DISK_BLOCK;
+        if (aligns && skip == 0 && size_bytes >= DISK_BLOCK) {
+            n = MIN_OF(size_bytes - size_bytes % DISK_BLOCK, (size_t)1 << 30);
+            if (!read_once(fd, out, n, at, n))
+                return false;
+            continue;
+        }
+        n = MIN_OF(size_bytes, bounce.size_bytes - skip);
+        if (!read_once(fd, bounce.data, round_up(skip + n, DISK_BLOCK), at - skip, skip + n))
+            return false;
+        memcpy(out, bounce.data + skip, n);
+    }
+    return true;
+}
+
+/* What a direct read could not do is tried the usual way, which names the cause if it fails too. */
+bool sources_read(const sources *s, const tensor *t, size_t offset, size_t size_bytes, void *out,
+                  bounce_buffer bounce, error *err)
+{
+    const source_file *f = file_of(s, t);
+    bool direct = f && f->direct_fd >= 0 &&
+                  !(f->shows_cache && seems_cached(t->data + offset + size_bytes / 2));
+    return (direct && read_direct(f->direct_fd, t->file_offset + offset, size_bytes, out, bounce)) ||
+           tensor_read(t, offset, size_bytes, out, err);
+}
