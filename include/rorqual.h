@@ -86,6 +86,8 @@ typedef struct {
     rorqual_callback *callback; /* gets RORQUAL_LOG and RORQUAL_LOADING */
     void *user;
     const char *draft; /* "auto", "off", "lookup" or a draft model's file; no reply depends on it */
+    bool stream_experts; /* through a cache, even if the model fits; no reply depends on it */
+    const char *hot_experts_folder; /* keeps which streamed experts to load first next time */
 } rorqual_options;
 
 rorqual *rorqual_open(const rorqual_options *options, rorqual_error *error);

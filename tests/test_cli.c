@@ -241,7 +241,6 @@ static void wrong_usage_is_status_2(void **state)
         {"--seed", "18446744073709551616", "--seed"},
         {"--memory", "4X", "--memory"},
         {"--backend", "tpu", "--backend"},
-        {"--ssd-streaming", "Hi", "--ssd-streaming"},
         {"--port", "80", "--port"},
         {"--think", "Hi", "--nothink"},
         {"Hi", "--ctx", "--ctx"},

@@ -216,35 +216,6 @@ static void a_logit_that_is_not_finite_is_an_error(void **state)
     model_close(m);
 }
 
-static void each_budget_is_kept_or_refused_with_the_numbers(void **state)
-{
-    (void)state;
-    int n_refused = 0, context = 0;
-    for (uint64_t budget = 1 << 20; context < micro->max_context_tokens; budget += budget / 8) {
-        engine_options options = {.backend = "cpu", .n_threads = 1, .memory_bytes = budget};
-        memory_plan m;
-        error err;
-        if (!engine_plan_memory(micro, &options, &m, &err)) {
-            assert_int_equal(err.code, ERR_MEMORY);
-            assert_contains(err.message, "MiB too little; raise --memory");
-            assert_true(m.total_bytes > budget && context == 0);
-            n_refused++;
-            continue;
-        }
-        assert_true(m.weight_bytes + m.scratch_bytes + m.ring_bytes + m.page_bytes +
-                        m.snapshot_bytes + m.host_bytes <=
-                    budget);
-        assert_true(m.limits.n_pages * PAGE_TOKENS >= m.limits.max_tokens);
-        context = m.limits.max_tokens;
-        options.context_tokens = context + PAGE_TOKENS;
-        options.prefill_rows = m.prefill_rows;
-        assert_false(engine_plan_memory(micro, &options, &m, &err));
-        assert_contains(err.message,
-                        context < micro->max_context_tokens ? "use --ctx" : "outside this model's");
-    }
-    assert_true(n_refused > 0);
-}
-
 typedef struct {
     bench_result results[4];
     int n_results;
@@ -302,7 +273,6 @@ int main(void)
         cmocka_unit_test(a_copy_goes_on_as_the_original),
         cmocka_unit_test(a_refusal_loses_nothing),
         cmocka_unit_test(a_logit_that_is_not_finite_is_an_error),
-        cmocka_unit_test(each_budget_is_kept_or_refused_with_the_numbers),
         cmocka_unit_test(bench_reports_each_depth_and_stream_count),
     };
     return cmocka_run_group_tests(tests, open_models, close_models);

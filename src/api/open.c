@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/util.h"
 #include "engine/draft/setup.h"
+#include "engine/ledger.h"
 #include "hub/store.h"
 
 #include <stdio.h>
@@ -89,6 +90,8 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
         .prefill_rows = o.chunk_tokens,
         .draft = o.draft,
         .draft_found = has_drafter ? r->drafter_path.data : NULL,
+        .stream_experts = o.stream_experts,
+        .hot_experts_folder = o.hot_experts_folder,
         .loading = {report_loading, r},
     };
     scheduler_options caching = {
@@ -115,6 +118,8 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
              engine_context_tokens(r->engine), r->chat.format->revision, r->chat.chosen_by,
              clock_seconds() - start);
     log_line(r, line);
+    if (memory->cache_bytes)
+        log_line(r, ledger_show_streaming(memory, line, sizeof line));
     if (*note.text)
         log_line(r, note.text);
     return true;

@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "chat/utf8.h"
 #include "cli/core/commands.h"
+#include "cli/core/startup.h"
 #include "cli/core/text_file.h"
 #include "cli/line_editor.h"
 #include "cli/reply_view.h"
@@ -111,6 +112,8 @@ static bool open_session(session *s, error *err)
         .n_threads = o->n_threads,
         .callback = on_load_event,
         .user = &s->loading,
+        .stream_experts = o->stream_experts,
+        .hot_experts_folder = startup_engine_options(o).hot_experts_folder,
     };
     rorqual_error failure;
     s->model = rorqual_open(&settings, &failure);

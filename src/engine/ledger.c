@@ -2,6 +2,7 @@
 
 #include "base/size_text.h"
 #include "base/util.h"
+#include "engine/draft/drafter.h"
 #include "engine/state.h"
 
 #include <limits.h>
@@ -18,9 +19,8 @@ enum {
     SHARE_LEFT_FREE = 64,
     USEFUL_CONTEXT = 8192,      /* prefill steps get shorter before the context gets below this */
     CONVERSATION_SNAPSHOTS = 8, /* at page ends; and two at other lengths, which are larger */
-    QUEUED_PAGES = 16, /* on their way to the disk, which share the snapshots' memory */
+    QUEUED_PAGES = 16,          /* on their way to the disk, which share the snapshots' memory */
     HOST_SHARE_FOR_SNAPSHOTS = 8,
-    CONTEXT_BYTES_EACH = 20, /* on the host, for a sequence's token: its id, and the lookup index */
     USEFUL_PREFILL_ROWS = 128, /* the experts stream before prefill steps get shorter than this */
 };
 
@@ -74,10 +74,11 @@ static uint64_t snapshot_room(const ledger *l, int n_pages)
 static uint64_t host_room(const ledger *l)
 {
     uint64_t n_sequences = (uint64_t)l->n_sequences;
+    int n_tokens = l->chosen.context_tokens;
     uint64_t sampling = 3 * sizeof(float) * n_sequences;
     return PROGRAM_BYTES + l->m->file->header_bytes +
            (uint64_t)l->m->n_vocab * (TOKENIZER_BYTES_EACH + sampling) +
-           (uint64_t)l->chosen.context_tokens * CONTEXT_BYTES_EACH * n_sequences;
+           (n_tokens * sizeof(int32_t) + lookup_index_bytes(n_tokens)) * n_sequences;
 }
 
 /* Counts the present choices into `out`. */
@@ -159,15 +160,16 @@ static bool refuse(ledger *l)
     const char *more = m.device.memory_advice ? m.device.memory_advice : "close other programs";
     bool by_option = l->budget_bytes == l->options->memory_bytes;
     uint64_t rest = m.total_bytes - m.weight_bytes - m.cache_bytes - m.scratch_bytes;
-    return error_set(l->err, ERR_MEMORY,
-                     "%s does not fit on %s%s: it needs %s (weights %s, scratch %s, and %s for a "
-                     "context of %d tokens and the rest), and %s %s, which is %s too little; %s, "
-                     "or %s",
-                     l->m->name, m.device.description, m.cache_bytes ? ", even with its experts streamed" : "", show(m.total_bytes).text,
-                     show(m.weight_bytes + m.cache_bytes).text, show(m.scratch_bytes).text, show(rest).text,
-                     m.limits.max_tokens, by_option ? "--memory allows" : "the memory to be had is",
-                     show(m.budget_bytes).text, show(missing).text,
-                     by_option ? "raise --memory" : more, advice);
+    return error_set(
+        l->err, ERR_MEMORY,
+        "%s does not fit on %s%s: it needs %s (weights %s, scratch %s, and %s for a "
+        "context of %d tokens and the rest), and %s %s, which is %s too little; %s, "
+        "or %s",
+        l->m->name, m.device.description, m.cache_bytes ? ", even with its experts streamed" : "",
+        show(m.total_bytes).text, show(m.weight_bytes + m.cache_bytes).text,
+        show(m.scratch_bytes).text, show(rest).text, m.limits.max_tokens,
+        by_option ? "--memory allows" : "the memory to be had is", show(m.budget_bytes).text,
+        show(missing).text, by_option ? "raise --memory" : more, advice);
 }
 
 static bool check_options(const model *m, const engine_options *o, error *err)
@@ -268,9 +270,10 @@ static int make_room_for_cache(ledger *l)
 {
     const memory_plan *m = l->out;
     raise_context(l, USEFUL_CONTEXT);
-    for (uint64_t room = room_left(l); m->cache_bytes + room < m->streamed_bytes &&
-                                       m->scratch_bytes > (m->scratch_bytes + room) / SHARE_FOR_SCRATCH &&
-                                       shorten_steps(l, USEFUL_PREFILL_ROWS);)
+    for (uint64_t room = room_left(l);
+         m->cache_bytes + room < m->streamed_bytes &&
+         m->scratch_bytes > (m->scratch_bytes + room) / SHARE_FOR_SCRATCH &&
+         shorten_steps(l, USEFUL_PREFILL_ROWS);)
         room = room_left(l);
     if (!m->device.own_memory && l->budget_bytes != l->options->memory_bytes)
         l->budget_bytes -= room_left(l) / SHARE_LEFT_TO_HOST;
@@ -315,4 +318,12 @@ bool ledger_plan(backend *b, const model *m, const engine_options *options, memo
                  error *err)
 {
     return ledger_plan_share(b, m, &m->plan, options, out, err);
+}
+
+char *ledger_show_streaming(const memory_plan *m, char *text, size_t size_bytes)
+{
+    snprintf(text, size_bytes, "streaming %s of experts through a cache of %s (%.0f%%)",
+             size_show(m->streamed_bytes).text, size_show(m->cache_bytes).text,
+             100 * (double)m->cache_bytes / (double)m->streamed_bytes);
+    return text;
 }

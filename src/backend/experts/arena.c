@@ -158,7 +158,8 @@ bool arena_load(const weight_arena *a, const sources *files, progress report, er
     for (const file_run *run = a->runs; run < a->runs + a->n_runs; run++)
         for (size_t at = 0; at < run->bytes.size_bytes; at += READ_BYTES) {
             size_t n = MIN_OF(run->bytes.size_bytes - at, READ_BYTES);
-            if (!sources_read(files, &run->bytes, at, n, a->memory + run->at + at, (bounce_buffer){0}, err))
+            if (!sources_read(files, &run->bytes, at, n, a->memory + run->at + at,
+                              (bounce_buffer){0}, err))
                 return false;
             if (!progress_report(report, done_bytes += n, a->dense_bytes))
                 return error_set(err, ERR_CANCELLED, "loading was cancelled");

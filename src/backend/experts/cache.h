@@ -12,7 +12,7 @@ typedef struct {
     int expert; /* among those of all banks; -1 if empty */
     int n_holds;
     bool loading;
-    bool fresh;    /* it was read for the present holds */
+    bool fresh;     /* it was read for the present holds */
     bool displaced; /* and another expert made way for it */
     int heap_index;
 } cache_slot;

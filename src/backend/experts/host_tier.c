@@ -61,7 +61,8 @@ bool host_tier_pin(backend *device, const expert_layout *layout, const sources *
     bool pinned = device->api->pin && has_room(layout, files);
     bool going = true;
     for (int i = 0; i < n && pinned && going; i++) {
-        pinned = device->api->pin(device, ranges[i].start, (size_t)(ranges[i].end - ranges[i].start));
+        pinned =
+            device->api->pin(device, ranges[i].start, (size_t)(ranges[i].end - ranges[i].start));
         going = progress_report(report, (uint64_t)i + 1, (uint64_t)n);
     }
     free(ranges);

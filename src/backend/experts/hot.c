@@ -51,7 +51,8 @@ void hot_remember(const expert_layout *layout, const char *path, const uint32_t 
     buffer partial = {0};
     error ignored;
     buffer_format(&partial, "%s.XXXXXX", path);
-    int fd = !partial.failed && user_folder_make_parents(path, &ignored) ? mkstemp(partial.data) : -1;
+    int fd =
+        !partial.failed && user_folder_make_parents(path, &ignored) ? mkstemp(partial.data) : -1;
     if (fd >= 0) {
         size_t size_bytes = sizeof *n_picks * (size_t)layout->n_experts;
         bool written = write(fd, magic, sizeof magic) == sizeof magic &&
@@ -86,7 +87,8 @@ static void rank(const expert_layout *layout, const uint32_t *n_picks, candidate
             n_all += n_picks[bank->first + i];
         double n_rows = n_all / layout->pools[bank->pool].least_slots;
         for (int i = 0; i < bank->n_experts; i++)
-            all[bank->first + i] = (candidate){bank, i, .chance = n_picks[bank->first + i] / n_rows};
+            all[bank->first + i] =
+                (candidate){bank, i, .chance = n_picks[bank->first + i] / n_rows};
     }
     qsort(all, (size_t)layout->n_experts, sizeof *all, hottest_first);
 }

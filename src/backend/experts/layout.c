@@ -111,7 +111,8 @@ bool layout_make(expert_layout *l, const plan *p, uint64_t cache_bytes,
         if (is_streamed(&p->ops[i]))
             add_layer(l, p, i);
 
-    double share = cache_bytes < l->streamed_bytes ? (double)cache_bytes / (double)l->streamed_bytes : 1;
+    double share =
+        cache_bytes < l->streamed_bytes ? (double)cache_bytes / (double)l->streamed_bytes : 1;
     for (expert_bank *bank = l->banks; bank < l->banks + l->n_banks; bank++)
         join_pool(l, bank, share, most_slots(bank, largest_tensor_bytes));
     for (slot_pool *pool = l->pools; pool < l->pools + l->n_pools; pool++) {

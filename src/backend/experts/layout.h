@@ -5,7 +5,7 @@
 #include "backend/backend.h"
 
 enum {
-    EXPERT_MATRICES = 3,         /* gate, up, down */
+    EXPERT_MATRICES = 3,        /* gate, up, down */
     POOL_ALIGNMENT = 16 * 1024, /* a page of Apple's GPUs */
 };
 

@@ -141,7 +141,8 @@ static bool bring(const reader *self, const expert_load *load, int matrix, error
                             (uint8_t *)slots->data + (size_t)load->slot * size_bytes, self->buffer,
                             err);
     const uint8_t *bytes = r->route == ROUTE_PINNED ? source->data + offset : self->buffer.data;
-    return (r->route == ROUTE_PINNED || tensor_read(source, offset, size_bytes, self->buffer.data, err)) &&
+    return (r->route == ROUTE_PINNED ||
+            tensor_read(source, offset, size_bytes, self->buffer.data, err)) &&
            r->device->api->fill(r->device, (int)(self - r->threads), slots, load->slot, bytes, err);
 }
 
@@ -223,8 +224,9 @@ static bool start_threads(readers *r, int n_threads, size_t each_bytes, error *e
         r->n_threads += status == 0;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return status == 0 || error_set(err, ERR_MEMORY, "cannot start the threads that read experts: %s",
-                                    strerror(status));
+    return status == 0 ||
+           error_set(err, ERR_MEMORY, "cannot start the threads that read experts: %s",
+                     strerror(status));
 }
 
 bool readers_open(backend *device, const expert_layout *layout, const sources *files,

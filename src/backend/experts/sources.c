@@ -210,6 +210,7 @@ bool sources_read(const sources *s, const tensor *t, size_t offset, size_t size_
     const source_file *f = file_of(s, t);
     bool direct = f && f->direct_fd >= 0 &&
                   !(f->shows_cache && seems_cached(t->data + offset + size_bytes / 2));
-    return (direct && read_direct(f->direct_fd, t->file_offset + offset, size_bytes, out, bounce)) ||
+    return (direct &&
+            read_direct(f->direct_fd, t->file_offset + offset, size_bytes, out, bounce)) ||
            tensor_read(t, offset, size_bytes, out, err);
 }

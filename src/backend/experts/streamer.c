@@ -85,7 +85,8 @@ bool streamer_measure(const streamer *s, backend_needs *needs, error *err)
 {
     backend *b = s->device;
     if (b->device.own_memory && !b->api->fill)
-        return error_set(err, ERR_UNSUPPORTED, "the %s back end cannot stream experts", b->api->name);
+        return error_set(err, ERR_UNSUPPORTED, "the %s back end cannot stream experts",
+                         b->api->name);
     if (!b->api->measure(b, &s->rewritten.plan, &s->limits, needs, err))
         return false;
     /* A device may keep float32 matrices in less. */
@@ -147,12 +148,15 @@ bool streamer_load(streamer *s, const char *hot_folder, progress report, error *
         return false;
     bool in_place = !b->device.own_memory;
     uint64_t pinned_bytes = in_place ? 0 : needs.streamed_bytes;
-    load_stages stages = {report, .total_bytes = needs.weight_bytes + pinned_bytes + needs.cache_bytes};
+    load_stages stages = {report,
+                          .total_bytes = needs.weight_bytes + pinned_bytes + needs.cache_bytes};
     read_route route = ROUTE_IN_PLACE;
-    bool ok = !in_place || arena_load(&s->arena, &s->files, next_stage(&stages, needs.weight_bytes), err);
+    bool ok =
+        !in_place || arena_load(&s->arena, &s->files, next_stage(&stages, needs.weight_bytes), err);
     ok = ok && b->api->load(b, &s->rewritten.plan, &s->limits,
                             next_stage(&stages, in_place ? 0 : needs.weight_bytes), err);
-    ok = ok && (in_place || host_tier_pin(b, &s->layout, &s->files, next_stage(&stages, pinned_bytes), &route, err));
+    ok = ok && (in_place || host_tier_pin(b, &s->layout, &s->files,
+                                          next_stage(&stages, pinned_bytes), &route, err));
     ok = ok && start_reading(s, route, hot_folder, next_stage(&stages, needs.cache_bytes), err);
     ok = sources_check(&s->files, true, err) && ok;
     return ok && (progress_report(report, stages.total_bytes, stages.total_bytes) ||

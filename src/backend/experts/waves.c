@@ -20,7 +20,8 @@ static layer_size largest_layer(const expert_layout *layout)
 {
     layer_size most = {1, 1};
     for (const routed_layer *l = layout->layers; l < layout->layers + layout->n_layers; l++)
-        most = (layer_size){MAX_OF(most.n_experts, l->bank->n_experts), MAX_OF(most.n_used, l->n_used)};
+        most = (layer_size){MAX_OF(most.n_experts, l->bank->n_experts),
+                            MAX_OF(most.n_used, l->n_used)};
     return most;
 }
 
@@ -41,16 +42,17 @@ bool waves_open(wave_runner *w, backend *device, expert_cache *cache, int n_rows
     layer_size most = largest_layer(layout);
     size_t n_layers = (size_t)layout->n_layers;
     size_t n_ids = (size_t)n_rows * (size_t)most.n_used;
-    *w = (wave_runner){.device = device,
-                       .layout = layout,
-                       .cache = cache,
-                       .ahead = calloc(n_layers + 1, sizeof *w->ahead),
-                       .tables = calloc(n_layers + 1, sizeof *w->tables),
-                       .now = {calloc((n_layers + 1) * most.n_experts, sizeof(wish)), .urgency = LOAD_NOW},
-                       .ids = calloc(n_ids, sizeof *w->ids),
-                       .slot_numbers = calloc(n_ids, sizeof *w->slot_numbers),
-                       .by_expert = calloc((size_t)most.n_experts, sizeof *w->by_expert),
-                       .n_picks = calloc((size_t)layout->n_experts + 1, sizeof *w->n_picks)};
+    *w = (wave_runner){
+        .device = device,
+        .layout = layout,
+        .cache = cache,
+        .ahead = calloc(n_layers + 1, sizeof *w->ahead),
+        .tables = calloc(n_layers + 1, sizeof *w->tables),
+        .now = {calloc((n_layers + 1) * most.n_experts, sizeof(wish)), .urgency = LOAD_NOW},
+        .ids = calloc(n_ids, sizeof *w->ids),
+        .slot_numbers = calloc(n_ids, sizeof *w->slot_numbers),
+        .by_expert = calloc((size_t)most.n_experts, sizeof *w->by_expert),
+        .n_picks = calloc((size_t)layout->n_experts + 1, sizeof *w->n_picks)};
     if (!w->ahead || !w->tables || !w->now.wishes || !w->ids || !w->slot_numbers || !w->by_expert ||
         !w->n_picks)
         return error_no_memory(err);
@@ -300,7 +302,8 @@ static bool serve(wave_runner *w, const routed_layer *layer, error *err)
         if (n_ready > 0 && (!w->piece.prefill || n_ready * PREFILL_WAVE >= n_held))
             ok = run_wave(w, layer, err) && cache_collect(w->cache, false, err);
         else if (w->piece.first_op < layer->before_experts)
-            ok = run_until(w, layer->before_experts + 1, err) && cache_collect(w->cache, false, err);
+            ok =
+                run_until(w, layer->before_experts + 1, err) && cache_collect(w->cache, false, err);
         else
             ok = wait_for_a_load(w, layer, err);
     }

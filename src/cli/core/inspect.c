@@ -49,12 +49,22 @@ static void print_amount(const char *label, uint64_t bytes, const char *note)
 
 static void print_memory(const memory_plan *p)
 {
-    char context[64];
+    char context[64], note[96];
     snprintf(context, sizeof context, "%d tokens, taken %s", p->limits.max_tokens,
              p->device.pages_at_load ? "at once" : "as they fill");
     printf("\nMemory plan on %s: %s\n", p->backend, p->device.description);
-    print_amount("weights", p->weight_bytes, p->device.own_memory ? "" : "mapped from the file");
-    print_amount("scratch", p->scratch_bytes, "");
+    print_amount("weights", p->weight_bytes,
+                 p->cache_bytes         ? "without the routed experts"
+                 : p->device.own_memory ? ""
+                                        : "mapped from the file");
+    if (p->cache_bytes) {
+        snprintf(note, sizeof note, "%.0f%% of the %s of experts, which are streamed",
+                 100 * (double)p->cache_bytes / (double)p->streamed_bytes,
+                 size_show(p->streamed_bytes).text);
+        print_amount("expert cache", p->cache_bytes, note);
+    }
+    snprintf(note, sizeof note, "for steps of up to %d tokens", p->prefill_rows);
+    print_amount("scratch", p->scratch_bytes, note);
     print_amount("windows", p->ring_bytes, "");
     print_amount("context", p->page_bytes, context);
     print_amount("while loading", p->load_bytes, "");
@@ -74,7 +84,8 @@ bool inspect_command(const options *o, error *err)
     print_types(m->file);
     engine_options settings = startup_engine_options(o);
     memory_plan memory = {0};
-    bool fits = engine_plan_memory(m, &settings, &memory, err);
+    bool fits =
+        startup_add_drafter(m, &settings, err) && engine_plan_memory(m, &settings, &memory, err);
     if (fits || (err->code == ERR_MEMORY && memory.backend))
         print_memory(&memory);
     model_close(m);

@@ -42,6 +42,7 @@ typedef struct {
     const char *draft_found; /* by startup_find_files() */
     int context_tokens, n_threads;
     uint64_t memory_bytes;
+    bool stream_experts;
     const char *kv_disk_dir;
     int kv_disk_space_mb;
 

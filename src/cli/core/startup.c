@@ -1,8 +1,10 @@
 #include "cli/core/startup.h"
 
 #include "base/clock.h"
+#include "base/user_folder.h"
 #include "cli/core/progress_bar.h"
 #include "engine/draft/setup.h"
+#include "engine/ledger.h"
 #include "hub/store.h"
 
 bool startup_find_files(options *o, error *err)
@@ -19,6 +21,13 @@ bool startup_find_files(options *o, error *err)
     return true;
 }
 
+static const char *hot_experts_folder(void)
+{
+    static buffer path;
+    error ignored; /* with no home, nothing is remembered */
+    return user_folder_path(USER_CACHE, "hot-experts", &path, &ignored) ? path.data : NULL;
+}
+
 engine_options startup_engine_options(const options *o)
 {
     return (engine_options){
@@ -30,6 +39,8 @@ engine_options startup_engine_options(const options *o)
         .prefill_rows = o->chunk,
         .draft = o->draft,
         .draft_found = o->draft_found,
+        .stream_experts = o->stream_experts,
+        .hot_experts_folder = hot_experts_folder(),
     };
 }
 
@@ -71,5 +82,8 @@ bool startup_open_engine(const model *m, engine_options settings, engine **out, 
     fprintf(stderr, "%s (%s) on %s: %s; context %d; loaded in %.1f s\n", m->name,
             size_show(m->file->size_bytes).text, memory->backend, memory->device.description,
             engine_context_tokens(*out), clock_seconds() - start);
+    char line[128];
+    if (memory->cache_bytes)
+        fprintf(stderr, "%s\n", ledger_show_streaming(memory, line, sizeof line));
     return true;
 }
