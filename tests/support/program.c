@@ -51,7 +51,10 @@ static void become_program(const char *const *arguments)
     /* A sanitizer's report must not pass for the exit status of a clean failure. */
     setenv("ASAN_OPTIONS", "exitcode=99", 1);
     setenv("UBSAN_OPTIONS", "exitcode=99", 1);
-    setenv("XDG_CACHE_HOME", scratch_path("cache"), 1);
+    /* Never the user's own cache folder, but a test may have chosen another in its scratch. */
+    const char *scratch = scratch_path(""), *cache = getenv("XDG_CACHE_HOME");
+    if (!cache || strncmp(cache, scratch, strlen(scratch)) != 0)
+        setenv("XDG_CACHE_HOME", scratch_path("cache"), 1);
     signal(SIGINT, SIG_DFL);
     alarm(PATIENCE_SECONDS);
     execv(all[0], (char *const *)all);
