@@ -16,7 +16,6 @@ enum {
 struct prefix_cache {
     engine *engine;
     const plan *plan;
-    bool pages_suffice; /* so a request resumes at any page end */
     prefix_tree tree;
     disk_store *disk; /* may be NULL */
 };
@@ -36,7 +35,6 @@ bool prefix_cache_open(engine *e, const scheduler_options *options, prefix_cache
     }
     c->engine = e;
     c->plan = &engine_model(e)->plan;
-    c->pages_suffice = pages_suffice(c->plan);
     prefix_tree_init(&c->tree, e, memory - queue);
     *out = c;
     return true;
@@ -89,7 +87,7 @@ static bool is_lasting(const cache_cursor *cursor, int length)
 int prefix_cache_next_stop(const prefix_cache *c, const cache_cursor *cursor, int length)
 {
     int stop = page_end_before(length) + PAGE_TOKENS;
-    if (c->pages_suffice && length < cursor->n_prompt_tokens)
+    if (c->tree.pages_suffice && length < cursor->n_prompt_tokens)
         stop = (int)round_up((size_t)stop, SNAPSHOT_INTERVAL);
     while (!is_lasting(cursor, stop) && stop < first_recent_stop(cursor->n_prompt_tokens))
         stop += PAGE_TOKENS;
@@ -135,7 +133,7 @@ static int search_disk(const prefix_cache *c, cache_cursor *cursor, int n_in_mem
     while (n_pages < cursor->n_loadable_pages && is_on_disk(c, cursor, ENTRY_PAGE, n_pages))
         n_pages++;
     for (; n_pages * PAGE_TOKENS > length; n_pages--)
-        if (c->pages_suffice || is_on_disk(c, cursor, ENTRY_RINGS, n_pages - 1))
+        if (c->tree.pages_suffice || is_on_disk(c, cursor, ENTRY_RINGS, n_pages - 1))
             return n_pages;
     return 0;
 }
@@ -147,7 +145,7 @@ static bool load_next(prefix_cache *c, cache_cursor *cursor, sequence *s, error 
     bool is_page = cursor->n_pages_loaded < n_pages;
     disk_entry entry = is_page ? entry_of(c, cursor, ENTRY_PAGE, cursor->n_pages_loaded)
                                : entry_of(c, cursor, ENTRY_RINGS, n_pages - 1);
-    bool has_file = is_page || !c->pages_suffice;
+    bool has_file = is_page || !c->tree.pages_suffice;
     uint8_t *bytes = has_file ? disk_read(c->disk, &entry) : NULL;
     bool ok;
     if (has_file && !bytes) {
@@ -186,8 +184,6 @@ bool prefix_cache_resume(prefix_cache *c, cache_cursor *cursor, sequence *s, boo
 
     int n_tokens = (int)cursor->tokens->count - 1; /* the last must run, to give its logits */
     prefix_match match = prefix_tree_match(&c->tree, cursor->tokens->ids, n_tokens);
-    if (c->pages_suffice && match.last_page->end > match.stop->end)
-        match.stop = match.last_page;
     int length = MAX_OF(match.stop->end, sequence_length(s));
     if (!cursor->started) {
         cursor->started = true;
@@ -235,7 +231,7 @@ static bool store(prefix_cache *c, cache_cursor *cursor, sequence *s, int n_page
         return false;
     int n_tokens = cursor->n_pages_stored * PAGE_TOKENS;
     const prefix_node *node = prefix_tree_match(&c->tree, cursor->tokens->ids, n_tokens).last_page;
-    for (; node->parent && !c->pages_suffice; node = node->parent) {
+    for (; node->parent && !c->tree.pages_suffice; node = node->parent) {
         int index = node->parent->end / PAGE_TOKENS;
         if (!node->snapshot || disk_will_have(c->disk, ENTRY_RINGS, cursor->keys[index]))
             continue;

@@ -5,9 +5,14 @@
 
 #include <stdlib.h>
 
+static bool needs_no_snapshot(const prefix_tree *t, int end)
+{
+    return t->pages_suffice && end % PAGE_TOKENS == 0;
+}
+
 static size_t size_of_stop(const prefix_tree *t, int end)
 {
-    return snapshot_bytes(&engine_model(t->engine)->plan, end);
+    return needs_no_snapshot(t, end) ? 0 : snapshot_bytes(&engine_model(t->engine)->plan, end);
 }
 
 static bool is_along(const prefix_node *node, const int32_t *tokens, int n_tokens)
@@ -47,6 +52,11 @@ static bool any_stop(const prefix_tree *t, const prefix_node *node)
     return node != t->pinned;
 }
 
+static bool takes_memory(const prefix_tree *t, const prefix_node *node)
+{
+    return any_stop(t, node) && !needs_no_snapshot(t, node->end);
+}
+
 static bool is_leaf(const prefix_tree *t, const prefix_node *node)
 {
     return any_stop(t, node) && !node->first_child;
@@ -80,6 +90,7 @@ static bool release_pages(void *tree)
 void prefix_tree_init(prefix_tree *t, engine *e, uint64_t snapshot_limit)
 {
     *t = (prefix_tree){.engine = e, .root = {.page = -1}, .snapshot_limit = snapshot_limit};
+    t->pages_suffice = pages_suffice(&engine_model(e)->plan);
     engine_set_reclaimer(e, (page_reclaimer){release_pages, t});
 }
 
@@ -127,8 +138,9 @@ bool prefix_tree_resume(prefix_tree *t, prefix_node *stop, sequence *s, error *e
 {
     stop->last_used = ++t->clock;
     t->pinned = stop; /* restoring may need a page, and that may evict */
+    const uint8_t *snapshot = needs_no_snapshot(t, stop->end) ? NULL : stop->snapshot;
     bool ok = prefix_tree_lend_pages(stop, stop->end / PAGE_TOKENS, s, err) &&
-              sequence_restore(s, stop->end, stop->snapshot, err);
+              sequence_restore(s, stop->end, snapshot, err);
     t->pinned = NULL;
     return ok;
 }
@@ -158,7 +170,7 @@ static bool add_snapshot(prefix_tree *t, prefix_node *node, sequence *s, error *
     uint8_t *snapshot = malloc(size + 1);
     bool has_room = snapshot && array_reserve(&t->stops, &t->stops_capacity, t->n_stops + 1,
                                               sizeof(prefix_node *));
-    if (!has_room || !sequence_save(s, node->end, snapshot, err)) {
+    if (!has_room || (size > 0 && !sequence_save(s, node->end, snapshot, err))) {
         free(snapshot);
         prune(t, node);
         return !has_room;
@@ -166,9 +178,21 @@ static bool add_snapshot(prefix_tree *t, prefix_node *node, sequence *s, error *
     node->snapshot = snapshot;
     t->stops[t->n_stops++] = node;
     t->snapshot_bytes += size;
-    while (t->snapshot_bytes > t->snapshot_limit && drop_oldest(t, any_stop)) {
+    while (t->snapshot_bytes > t->snapshot_limit && drop_oldest(t, takes_memory)) {
     }
     return true;
+}
+
+/* A lack of memory leaves it out. */
+static void add_page_stop(prefix_tree *t, prefix_node *node)
+{
+    if (node->snapshot ||
+        !array_reserve(&t->stops, &t->stops_capacity, t->n_stops + 1, sizeof(prefix_node *)))
+        return;
+    node->snapshot = malloc(1);
+    node->lasting = true;
+    if (node->snapshot)
+        t->stops[t->n_stops++] = node;
 }
 
 bool prefix_tree_keep(prefix_tree *t, sequence *s, const int32_t *tokens, int length, bool lasting,
@@ -182,6 +206,10 @@ bool prefix_tree_keep(prefix_tree *t, sequence *s, const int32_t *tokens, int le
             return true;
         }
         node = child;
+        if (needs_no_snapshot(t, node->end)) {
+            add_page_stop(t, node);
+            node->last_used = t->clock;
+        }
     }
     node->last_used = ++t->clock;
     node->lasting = node->lasting || lasting;

@@ -1,6 +1,7 @@
 /* The prefixes that can be resumed from memory. A node is a full page of tokens and holds that page
  * of state, or it is a shorter run and has no children. Snapshots hang on nodes. Every leaf has
- * one: pages with no snapshot after them are of no use, and are let go.
+ * one: pages with no snapshot after them are of no use, and are let go. Where pages suffice,
+ * every page end has an empty one.
  *
  * Nodes are valid only until the next call that takes a tree or may need a page. */
 #ifndef RORQUAL_ENGINE_CACHE_PREFIX_TREE_H
@@ -20,6 +21,7 @@ typedef struct prefix_node {
 
 typedef struct {
     engine *engine;
+    bool pages_suffice;
     prefix_node root;
     prefix_node **stops; /* the nodes that have a snapshot */
     size_t n_stops, stops_capacity;

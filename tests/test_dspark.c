@@ -1,0 +1,231 @@
+/* DSpark against a reference in doubles that shares none of its code. With a back end's name as
+ * the argument, such as cuda, it checks that device on a larger model. */
+#include "base/util.h"
+#include "support/draft_rounds.h"
+
+#include <math.h>
+#include <stdio.h>
+
+enum { STREAMS = 4, WINDOW = 128, ROTARY = 64, BLOCK = ROUND_DRAFTS, STAGES = 3 };
+enum { SHIFTED = 1, CAUSAL, NORMED_CONTEXT, SHORT_WINDOW, LATE_CONFIDENCE, NO_MARKOV };
+
+static const char *const faults[] = {"fault: the block is one position late",
+                                     "fault: the block is causal",
+                                     "fault: context rows pass attn_norm",
+                                     "fault: the window lacks a row",
+                                     "fault: the confidence reads after the norm",
+                                     "fault: no Markov term",
+                                     NULL};
+static const double eps = 1e-6, rope_base = 10000, clamp = 10;
+
+typedef struct {
+    const model *model;
+    int fault;
+    vec context[STAGES][STORY_TOKENS];
+} reference;
+
+static scope stage_of(const reference *r, int stage)
+{
+    return scope_of(r->model->draft_file, "mtp", stage);
+}
+
+static vec stream(vec streams, int i)
+{
+    return vec_part(streams, i * streams.n / STREAMS, streams.n / STREAMS);
+}
+
+static void turn(vec head, int position)
+{
+    rope(vec_part(head, head.n - ROTARY, ROTARY), position, rope_base);
+}
+
+static void round_to_fp8(vec block)
+{
+    double largest = 1e-4;
+    for (int i = 0; i < block.n; i++)
+        largest = fmax(largest, fabs(block.at[i]));
+    double scale = exp2(ceil(log2(largest / 448)));
+    for (int i = 0; i < block.n; i++) {
+        double spacing = scale * exp2(fmax(floor(log2(fabs(block.at[i]) / scale)), -6) - 3);
+        block.at[i] = spacing * rint(block.at[i] / spacing);
+    }
+}
+
+static vec cache_row(scope s, vec x, int position)
+{
+    vec row = norm(s, "attn_kv_a_norm", times(s, "attn_kv", x), eps);
+    turn(row, position);
+    for (int i = 0; i < row.n - ROTARY; i += 64)
+        round_to_fp8(vec_part(row, i, 64));
+    return row;
+}
+
+static void add_context(reference *r, const story *s, int position)
+{
+    const gguf *file = r->model->draft_file;
+    const char *key = "dspark.target_layer_ids";
+    vec taps = {0};
+    for (size_t i = 0; i < gguf_find(file, key)->count; i++) {
+        vec mean = vec_zeros(r->model->width);
+        for (int j = 0; j < STREAMS; j++)
+            vec_add(mean, 1.0 / STREAMS, stream(s->states[position][(int)key_of(file, key, i)], j));
+        taps = vec_join(taps, mean);
+    }
+    vec m = norm(stage_of(r, 0), "main_norm", times(stage_of(r, 0), "main_proj", taps), eps);
+    for (int stage = 0; stage < STAGES; stage++) {
+        scope w = stage_of(r, stage);
+        vec x = r->fault == NORMED_CONTEXT ? norm(w, "attn_norm", m, eps) : m;
+        r->context[stage][position] = cache_row(w, x, position);
+    }
+}
+
+static vec attend(const reference *r, scope s, vec x, int position, const vec *rows, int n_rows)
+{
+    vec queries = times(s, "attn_q_b", norm(s, "attn_q_a_norm", times(s, "attn_q_a", x), eps));
+    vec sinks = row_of(s, "attn_sinks", 0), heads = vec_zeros(queries.n), low = {0};
+    int width = queries.n / sinks.n;
+    for (int j = 0; j < sinks.n; j++) {
+        vec query = rms(vec_part(queries, j * width, width), eps), scores = vec_zeros(n_rows + 1);
+        turn(query, position);
+        for (int k = 0; k < n_rows; k++)
+            scores.at[k] = vec_dot(query, rows[k]) / sqrt(width);
+        scores.at[n_rows] = sinks.at[j];
+        vec shares = vec_softmax(scores), head = vec_part(heads, j * width, width);
+        for (int k = 0; k < n_rows; k++)
+            vec_add(head, shares.at[k], rows[k]);
+        turn(head, -position);
+    }
+    int n_groups = (int)key_of(r->model->file, "deepseek4.attention.output_group_count", 0);
+    int rank = (int)tensor_of(s, "attn_output_a")->n_rows / n_groups, group = heads.n / n_groups;
+    for (int g = 0; g < n_groups; g++)
+        low = vec_join(low,
+                       times_part(s, "attn_output_a", g, rank, vec_part(heads, g * group, group)));
+    return times(s, "attn_output_b", low);
+}
+
+static vec experts(const reference *r, scope s, vec x)
+{
+    vec scores = times(s, "ffn_gate_inp", x);
+    for (int i = 0; i < scores.n; i++)
+        scores.at[i] = sqrt(log1p(exp(scores.at[i])));
+    double scale = key_of(r->model->file, "deepseek4.expert_weights_scale", 0);
+    return mixture(s, scores, r->model->n_experts_used, scale, clamp, x);
+}
+
+/* A hyper-connection's mix, scaled and biased: pre, post and C, or for the head only pre. */
+static vec mix_of(scope s, const char *stem, vec streams)
+{
+    char fn[32], scale[32], base[32];
+    snprintf(fn, sizeof fn, "%s_fn", stem);
+    snprintf(scale, sizeof scale, "%s_scale", stem);
+    snprintf(base, sizeof base, "%s_base", stem);
+    vec m = times(s, fn, rms(streams, eps)), scales = row_of(s, scale, 0), mix = row_of(s, base, 0);
+    for (int i = 0; i < m.n; i++)
+        mix.at[i] += m.at[i] * scales.at[MIN_OF(i / STREAMS, 2)];
+    return mix;
+}
+
+static vec collapse(vec streams, vec mix)
+{
+    vec x = vec_zeros(streams.n / STREAMS);
+    for (int i = 0; i < STREAMS; i++)
+        vec_add(x, sigmoid(mix.at[i]) + eps, stream(streams, i));
+    return x;
+}
+
+/* The rows of a 4 by 4 matrix if `along` is 1, and its columns if it is 4. */
+static void balance(vec c, int along)
+{
+    for (int i = 0; i < STREAMS; i++) {
+        double *line = c.at + i * (STREAMS / along), sum = eps;
+        for (int j = 0; j < STREAMS; j++)
+            sum += line[j * along];
+        for (int j = 0; j < STREAMS; j++)
+            line[j * along] /= sum;
+    }
+}
+
+static vec spread(vec streams, vec mix, vec y)
+{
+    vec c = {0}, next = vec_zeros(streams.n);
+    for (int i = 0; i < STREAMS; i++)
+        c = vec_join(c, vec_softmax(vec_part(mix, (2 + i) * STREAMS, STREAMS)));
+    for (int i = 0; i < c.n; i++)
+        c.at[i] += eps;
+    balance(c, STREAMS);
+    for (int round = 1; round < 20; round++) {
+        balance(c, 1);
+        balance(c, STREAMS);
+    }
+    for (int j = 0; j < STREAMS; j++) {
+        vec_add(stream(next, j), 2 * sigmoid(mix.at[STREAMS + j]), y);
+        for (int i = 0; i < STREAMS; i++)
+            vec_add(stream(next, j), c.at[i * STREAMS + j], stream(streams, i));
+    }
+    return next;
+}
+
+static void run_stage(const reference *r, int stage, int length, vec *block)
+{
+    scope s = stage_of(r, stage);
+    vec rows[WINDOW + BLOCK], mixes[BLOCK], inputs[BLOCK];
+    int n_context = MIN_OF(length, WINDOW - (r->fault == SHORT_WINDOW));
+    int first = length + (r->fault == SHIFTED);
+    memcpy(rows, &r->context[stage][length - n_context], (size_t)n_context * sizeof *rows);
+    for (int i = 0; i < BLOCK; i++) {
+        mixes[i] = mix_of(s, "hc_attn", block[i]);
+        inputs[i] = norm(s, "attn_norm", collapse(block[i], mixes[i]), eps);
+        rows[n_context + i] = cache_row(s, inputs[i], first + i);
+    }
+    for (int i = 0; i < BLOCK; i++) {
+        int n_rows = n_context + (r->fault == CAUSAL ? i + 1 : BLOCK);
+        vec x = spread(block[i], mixes[i], attend(r, s, inputs[i], first + i, rows, n_rows));
+        vec mix = mix_of(s, "hc_ffn", x);
+        block[i] = spread(x, mix, experts(r, s, norm(s, "ffn_norm", collapse(x, mix), eps)));
+    }
+}
+
+static void draft_block(const reference *r, int32_t chosen, draft_round *round)
+{
+    scope main_model = {.file = r->model->file}, last = stage_of(r, STAGES - 1);
+    int noise = (int)key_of(r->model->draft_file, "dspark.noise_token_id", 0);
+    vec block[BLOCK];
+    for (int i = 0; i < BLOCK; i++) {
+        vec embedded = row_of(main_model, "token_embd", i ? noise : chosen);
+        block[i] = vec_join(vec_join(embedded, embedded), vec_join(embedded, embedded));
+    }
+    for (int stage = 0; stage < STAGES; stage++)
+        run_stage(r, stage, round->length, block);
+    for (int i = 0; i < BLOCK; i++) {
+        vec z = collapse(block[i], mix_of(last, "hc_head", block[i]));
+        vec normed = norm(last, "norm", z, eps);
+        vec v = row_of(last, "markov_head.markov_w1", i ? round->tokens[i - 1] : chosen);
+        round->logits[i] = times(main_model, "output", normed);
+        vec_add(round->logits[i], r->fault != NO_MARKOV, times(last, "markov_head.markov_w2", v));
+        vec both = vec_join(r->fault == LATE_CONFIDENCE ? normed : z, v);
+        round->confidences[i] = sigmoid(times(last, "confidence_head.proj", both).at[0]);
+    }
+}
+
+static void dspark(const model *m, const story *s, int fault, draft_round *rounds)
+{
+    reference r = {.model = m, .fault = fault};
+    for (int position = 0; position < rounds[ROUNDS - 1].length; position++)
+        add_context(&r, s, position);
+    for (int i = 0; i < ROUNDS; i++)
+        draft_block(&r, s->tokens[rounds[i].length], &rounds[i]);
+}
+
+static void matches_the_reference(void **state)
+{
+    const char *device = *state;
+    synth_options options = {.shape = device ? SYNTH_MICRO : SYNTH_SPECK, .n_layers = 4};
+    check_drafter((drafter_check){options, device, dspark, faults});
+}
+
+int main(int n_arguments, char **arguments)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(matches_the_reference, n_arguments > 1 ? arguments[1] : NULL)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
