@@ -187,9 +187,7 @@ static void comes_near_the_best_fixed_length_on_any_device(void **state)
         for (int percent = 0; percent <= 100; percent += 10) {
             simulation s = simulate(devices[i]);
             double got = gain(&s, (workload){.n_streams = 1, .n_tokens = 6000, {percent}});
-            print_message("%d: %.3f/%.3f%s", percent, got, best_gain(devices[i], percent),
-                          percent == 100 ? "\n" : " ");
-            if (got < 0.5 * best_gain(devices[i], percent))
+            if (got < fmax(0.97, 0.92 * best_gain(devices[i], percent)))
                 fail_msg("device %zu at %d%%: %.3f, where %.3f is possible", i, percent, got,
                          best_gain(devices[i], percent));
         }
@@ -202,7 +200,6 @@ static void follows_changes_of_text_and_of_depth(void **state)
     for (int i = 0; i < 8; i++) {
         s.level = i % 4 < 2 ? 1 : 2;
         double got = gain(&s, (workload){.n_streams = 1, .n_tokens = 1000, {i % 2 * 70}});
-        print_message("%.3f\n", got);
         assert_true(got >= (i % 2 ? 1.35 : 0.95));
     }
 }
@@ -229,7 +226,6 @@ static void a_batch_spends_its_rows_where_they_pay(void **state)
         workload w = {.n_streams = n, .n_tokens = 1000 * n};
         w.model_percents[n - 1] = 100;
         double one = gain(&s, w);
-        print_message("%d: %.3f %.3f\n", n, none, one);
         assert_true(none >= 0.97 && one >= (n <= 3 ? 1.25 : 0.97));
     }
 }

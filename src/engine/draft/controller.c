@@ -15,7 +15,7 @@ static const float inherited_record = 6; /* the last request's tally */
 /* A pass is judged as if this many more guesses had been right. As a poor tally fades the drafter
  * so gets another try, and all such tries cost less than this many steps in tokens_remembered. */
 static const float benefit_of_doubt = 2;
-static const float highest_hope = 0.9F;
+static const float highest_hope = 0.98F;
 static const float highest_chance = 0.99F;
 static const double least_gain = 1.02; /* less than this is within the timings' noise */
 

@@ -26,7 +26,8 @@ static bool can_spare(const model *m, const engine_options *options, const memor
     if (!fits && why->code != ERR_MEMORY)
         return false;
     int least_context = MIN_OF(DIV_UP(without->limits.max_tokens, 2), AMPLE_CONTEXT);
-    return (fits && with.limits.max_tokens >= least_context) ||
+    bool streams = with.cache_bytes > 0; /* then the experts need all the memory there is */
+    return (fits && !streams && with.limits.max_tokens >= least_context) ||
            error_set(why, ERR_MEMORY, "there is no memory to spare for %s beside the model",
                      m->plan.drafter.name);
 }

@@ -7,7 +7,7 @@
 enum {
     FIRST_TIMINGS = 3,  /* the least of them counts, for a first use may build a graph */
     TIMINGS_KEPT = 8,   /* after those, a moving average of about this many */
-    PLAIN_EVERY = 64,   /* steps */
+    PLAIN_EVERY = 128,  /* steps */
     FORGET_AFTER = 1024 /* steps; so a size that once seemed slow gets another try */
 };
 
