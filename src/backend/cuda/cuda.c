@@ -62,6 +62,8 @@ static void cuda_close(backend *b)
     gpu *g = use_card(b);
     unload(&g->loaded);
     cudaFreeHost(g->window.pinned);
+    for (size_t i = 0; i < COUNT_OF(g->early); i++)
+        cudaFreeHost(g->early[i].pinned);
     if (g->stream)
         cudaStreamDestroy(g->stream);
     free(g);
@@ -226,7 +228,7 @@ static bool cuda_locate(backend *b, value v, void **address, void **stream, erro
 {
     gpu *g = use_card(b);
     device_rows rows = scratch_value(g, g->loaded.was_prefill, v);
-    g->window.size_bytes = 0;
+    forget_reads(g);
     *address = rows.data;
     *stream = g->stream;
     return rows.format == ROWS_F32 ||
@@ -275,6 +277,20 @@ static bool make_events(struct loaded *l, error *err)
     return ok;
 }
 
+static bool read_for_host(gpu *g, const step *s, int end_op, error *err)
+{
+    const plan *p = g->loaded.plan;
+    for (int i = 0; end_op < p->n_ops && i < (int)COUNT_OF(g->early); i++) {
+        value v = p->ops[end_op].in[i];
+        device_rows rows = scratch_value(g, s->prefill, v);
+        size_t n_rows = (size_t)(p->values[v].per_output ? s->n_outputs : s->n_rows);
+        if (p->ops[end_op].kind == OP_HOST && rows.format == ROWS_F32 &&
+            !read_early(g, i, rows.data, n_rows * rows.width * sizeof(float), err))
+            return false;
+    }
+    return true;
+}
+
 static bool cuda_submit(backend *b, const step *s, error *err)
 {
     gpu *g = use_card(b);
@@ -283,13 +299,14 @@ static bool cuda_submit(backend *b, const step *s, error *err)
     cudaGraphExec_t graph = NULL;
     l->running = s;
     l->was_prefill = s->prefill;
-    g->window.size_bytes = 0;
+    forget_reads(g);
     free_events(l);
     bool ok = s->op_seconds
                   ? make_events(l, err) && encode_graph(g, shape, l->op_events, &graph, err)
                   : graphs_find(g, shape, &graph, err);
     ok = ok && (s->resumes || send_step(g, s, err)) &&
-         (!graph || cuda_ok(cudaGraphLaunch(graph, g->stream), "starting a step", err));
+         (!graph || cuda_ok(cudaGraphLaunch(graph, g->stream), "starting a step", err)) &&
+         read_for_host(g, s, shape.end_op, err);
     if (s->op_seconds && graph)
         cudaGraphExecDestroy(graph); /* it goes when it has run */
     return ok;

@@ -100,7 +100,7 @@ typedef struct {
     gpu_traits traits;
     bool is_integrated; /* its memory is the host's */
     cudaStream_t stream;
-    read_window window;
+    read_window window, early[2]; /* the second: for the inputs of the OP_HOST at a stop */
 
     /* The rest belongs to the loaded plan. */
     struct loaded {
@@ -151,6 +151,9 @@ cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream,
 /* ---- transfer.c ---- */
 
 bool copy_to_device(gpu *g, void *to, const void *from, size_t size_bytes, error *err);
+void forget_reads(gpu *g);
+/* Copies a small value behind the work on the stream, so that reading it takes no second wait. */
+bool read_early(gpu *g, int index, const void *from, size_t size_bytes, error *err);
 /* Up to `readable_bytes` from the same start are likely to be read next. */
 bool copy_from_device(gpu *g, void *out, const uint8_t *from, size_t size_bytes,
                       size_t readable_bytes, error *err);

@@ -5,40 +5,73 @@
 
 #include <string.h>
 
-enum { WINDOW_BYTES = 8 << 20 }; /* the logits of a whole decode step */
+enum {
+    WINDOW_BYTES = 8 << 20, /* the logits of a whole decode step */
+    EARLY_BYTES = 512 << 10,
+};
+
+static const char doing[] = "copying from the device";
+
+void forget_reads(gpu *g)
+{
+    g->window.size_bytes = g->early[0].size_bytes = g->early[1].size_bytes = 0;
+}
 
 /* A copy from ordinary memory has taken its bytes by the time that it returns. */
 bool copy_to_device(gpu *g, void *to, const void *from, size_t size_bytes, error *err)
 {
-    g->window.size_bytes = 0;
+    forget_reads(g);
     return cuda_ok(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyHostToDevice, g->stream),
                    "copying to the device", err);
 }
 
-static bool move_window(gpu *g, const uint8_t *from, size_t size_bytes, error *err)
+/* The bytes are there once the stream has been waited for. */
+static bool start_reading(gpu *g, read_window *w, size_t capacity, const void *from,
+                          size_t size_bytes, error *err)
 {
-    const char *doing = "copying from the device";
-    read_window *w = &g->window;
     w->size_bytes = 0;
-    if ((!w->pinned && !cuda_ok(cudaMallocHost((void **)&w->pinned, WINDOW_BYTES), doing, err)) ||
+    if ((!w->pinned && !cuda_ok(cudaMallocHost((void **)&w->pinned, capacity), doing, err)) ||
         !cuda_ok(cudaMemcpyAsync(w->pinned, from, size_bytes, cudaMemcpyDeviceToHost, g->stream),
-                 doing, err) ||
-        !cuda_ok(cudaStreamSynchronize(g->stream), doing, err))
+                 doing, err))
         return false;
     w->start = (uintptr_t)from;
     w->size_bytes = size_bytes;
     return true;
 }
 
+bool read_early(gpu *g, int index, const void *from, size_t size_bytes, error *err)
+{
+    return size_bytes == 0 || size_bytes > EARLY_BYTES ||
+           start_reading(g, &g->early[index], EARLY_BYTES, from, size_bytes, err);
+}
+
+static bool move_window(gpu *g, const uint8_t *from, size_t size_bytes, error *err)
+{
+    bool ok = start_reading(g, &g->window, WINDOW_BYTES, from, size_bytes, err) &&
+              cuda_ok(cudaStreamSynchronize(g->stream), doing, err);
+    if (!ok)
+        forget_reads(g);
+    return ok;
+}
+
+static const read_window *window_with(const gpu *g, const uint8_t *address)
+{
+    const read_window *all[] = {&g->early[0], &g->early[1], &g->window};
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        if ((uintptr_t)address - all[i]->start < all[i]->size_bytes)
+            return all[i];
+    return NULL;
+}
+
 bool copy_from_device(gpu *g, void *out, const uint8_t *from, size_t size_bytes,
                       size_t readable_bytes, error *err)
 {
-    const read_window *w = &g->window;
     readable_bytes = MAX_OF(readable_bytes, size_bytes);
     for (size_t done = 0; done < size_bytes;) {
-        if ((uintptr_t)(from + done) - w->start >= w->size_bytes &&
-            !move_window(g, from + done, MIN_OF(readable_bytes - done, WINDOW_BYTES), err))
+        const read_window *w = window_with(g, from + done);
+        if (!w && !move_window(g, from + done, MIN_OF(readable_bytes - done, WINDOW_BYTES), err))
             return false;
+        w = w ? w : &g->window;
         size_t offset = (uintptr_t)(from + done) - w->start;
         size_t n = MIN_OF(size_bytes - done, w->size_bytes - offset);
         memcpy((uint8_t *)out + done, w->pinned + offset, n);
