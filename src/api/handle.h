@@ -17,6 +17,9 @@ struct rorqual {
     void *user;
 };
 
+/* rorqual_open() on rank 0 of a job, which may be NULL. */
+rorqual *api_open(const rorqual_options *options, struct split_job *job, rorqual_error *out_error);
+
 /* Copies a caller's struct, which may be from an older or a newer header, over `out`. */
 bool api_read_struct(const void *given, void *out, size_t out_bytes, error *err);
 

@@ -68,7 +68,7 @@ static void log_line(void *context, const char *line)
         r->callback(r->user, &(rorqual_event){RORQUAL_LOG, line, strlen(line), 0, 0});
 }
 
-static bool load(rorqual *r, const rorqual_options *given, error *err)
+static bool load(rorqual *r, const rorqual_options *given, struct split_job *job, error *err)
 {
     rorqual_options o;
     if (!api_read_struct(given, &o, sizeof o, err))
@@ -93,6 +93,7 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
         .stream_experts = o.stream_experts,
         .hot_experts_folder = o.hot_experts_folder,
         .loading = {report_loading, r},
+        .job = job,
     };
     scheduler_options caching = {
         .disk_dir = o.cache_folder,
@@ -102,7 +103,7 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
     };
     double start = clock_seconds();
     draft_note note;
-    if (!model_open(r->model_path.data, &r->model, err) ||
+    if (!(job ? model_open_part : model_open)(r->model_path.data, &r->model, err) ||
         !chat_template_open(r->model->file, r->model_path.data, o.revision, &r->chat, err) ||
         !token_index_open(&r->chat, r->model->n_vocab, &r->index, err) ||
         !draft_setup(r->model, &running, &note, err) ||
@@ -127,9 +128,14 @@ static bool load(rorqual *r, const rorqual_options *given, error *err)
 
 rorqual *rorqual_open(const rorqual_options *options, rorqual_error *out_error)
 {
+    return api_open(options, NULL, out_error);
+}
+
+rorqual *api_open(const rorqual_options *options, struct split_job *job, rorqual_error *out_error)
+{
     error err;
     rorqual *r = calloc(1, sizeof *r);
-    if (r ? load(r, options, &err) : error_no_memory(&err))
+    if (r ? load(r, options, job, &err) : error_no_memory(&err))
         return r;
     api_export_error(&err, out_error);
     rorqual_close(r);

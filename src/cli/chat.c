@@ -1,4 +1,5 @@
 /* Answers one prompt, or chats. It uses the model only through the public interface. */
+#include "api/handle.h"
 #include "base/clock.h"
 #include "base/util.h"
 #include "chat/utf8.h"
@@ -116,7 +117,7 @@ static bool open_session(session *s, error *err)
         .hot_experts_folder = startup_engine_options(o).hot_experts_folder,
     };
     rorqual_error failure;
-    s->model = rorqual_open(&settings, &failure);
+    s->model = api_open(&settings, o->job, &failure);
     progress_bar_end(&s->loading);
     if (!s->model)
         return import_error(&failure, err);
@@ -311,7 +312,8 @@ static bool read_prompt(const options *o, buffer *text, error *err)
 bool chat_command(const options *o, error *err)
 {
     session s = {.options = o, .loading.label = "loading", .request = request_from(o)};
-    bool interactive = !o->prompt && !o->prompt_file && isatty(STDIN_FILENO);
+    /* mpirun passes a terminal's lines on through a pipe. */
+    bool interactive = !o->prompt && !o->prompt_file && (isatty(STDIN_FILENO) || o->job);
     buffer prompt = {0};
     /* Bad text is refused before the long load. */
     bool ok = utf8_check(span_of(o->system), "the system message", err) &&

@@ -1,6 +1,7 @@
 #include "base/util.h"
 #include "cli/core/commands.h"
 #include "cli/core/generate.h"
+#include "cli/core/ranks.h"
 #include "cli/core/startup.h"
 
 #include <errno.h>
@@ -80,7 +81,7 @@ static bool run(const command *c, bool named, options *o, error *err)
     else if (!c->run)
         return error_set(err, ERR_UNSUPPORTED, "this build has no %s command; `make` builds it",
                          c->name);
-    else if (!startup_find_files(o, err) || !c->run(o, err))
+    else if (!startup_find_files(o, err) || !ranks_run(o, c->run, err))
         return false;
     return (fflush(stdout) == 0 && !ferror(stdout)) ||
            error_set(err, ERR_IO, "cannot write to standard output: %s", strerror(errno));

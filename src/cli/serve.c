@@ -1,6 +1,7 @@
 #include "cli/serve.h"
 
 #include "cli/core/commands.h"
+#include "cli/core/ranks.h"
 #include "cli/core/startup.h"
 
 #include <signal.h>
@@ -12,7 +13,8 @@ static server *_Atomic running; /* for the signal handler */
 
 static void on_signal(int number)
 {
-    (void)number;
+    if (number == SIGTERM)
+        ranks_note_ending();
     server *s = running;
     if (s)
         server_stop(s);
@@ -100,7 +102,7 @@ bool serve_with(const options *o, server_submit *submit, void *submit_context, e
     chat_template chat = {0};
     engine *e = NULL;
     server *s = NULL;
-    bool ok = model_open(o->model, &m, err) &&
+    bool ok = startup_open_model(o, &m, err) &&
               chat_template_open(m->file, o->model, o->revision, &chat, err) &&
               startup_add_drafter(m, &sizes, err) && startup_open_engine(m, sizes, &e, err);
     if (ok)

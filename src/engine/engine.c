@@ -1,13 +1,15 @@
 #include "base/util.h"
 #include "engine/engine_private.h"
 #include "engine/ledger.h"
+#include "engine/ranks.h"
 
 #include <assert.h>
 #include <stdlib.h>
 
-static bool open_backend(const engine_options *options, backend **out, error *err)
+bool engine_open_device(const engine_options *options, int device_number, backend **out, error *err)
 {
-    backend_options wanted = {.n_threads = options->n_threads, .exact = options->exact};
+    backend_options wanted = {
+        .n_threads = options->n_threads, .exact = options->exact, .device_number = device_number};
     backend *device;
     return backend_open(options->backend ? options->backend : "auto", &wanted, &device, err) &&
            experts_wrap(device, options->hot_experts_folder, out, err);
@@ -17,7 +19,9 @@ bool engine_plan_memory(const model *m, const engine_options *options, memory_pl
 {
     backend *b;
     *out = (memory_plan){0};
-    if (!open_backend(options, &b, err))
+    if (options->job)
+        return ranks_plan(m, options, out, NULL, err);
+    if (!engine_open_device(options, 0, &b, err))
         return false;
     bool ok = ledger_plan(b, m, options, out, err);
     b->api->close(b);
@@ -45,21 +49,18 @@ static bool allocate_tables(engine *e, error *err)
 
 bool engine_open(const model *m, const engine_options *options, engine **out, error *err)
 {
-    backend *b;
     *out = NULL;
-    if (!open_backend(options, &b, err))
-        return false;
     engine *e = calloc(1, sizeof *e);
-    if (!e) {
-        b->api->close(b);
+    if (!e)
         return error_no_memory(err);
-    }
     e->model = m;
-    e->backend = b;
     e->draft = draft_mode_of(options);
     e->fixed_drafts = options->fixed_drafts;
-    if (!ledger_plan(b, m, options, &e->memory, err) || !allocate_tables(e, err) ||
-        !b->api->load(b, &m->plan, &e->memory.limits, options->loading, err)) {
+    bool planned = options->job ? ranks_plan(m, options, &e->memory, &e->backend, err)
+                                : engine_open_device(options, 0, &e->backend, err) &&
+                                      ledger_plan(e->backend, m, options, &e->memory, err);
+    if (!planned || !allocate_tables(e, err) ||
+        !e->backend->api->load(e->backend, &m->plan, &e->memory.limits, options->loading, err)) {
         engine_close(e);
         return false;
     }
@@ -71,7 +72,8 @@ void engine_close(engine *e)
 {
     if (!e)
         return;
-    e->backend->api->close(e->backend);
+    if (e->backend)
+        e->backend->api->close(e->backend);
     free(e->page_tables);
     free(e->page_users);
     free(e->free_pages);

@@ -24,6 +24,8 @@ typedef struct {
     int fixed_drafts;        /* verify up to this many for a request, whether or not it pays */
     bool stream_experts;     /* even if they fit */
     const char *hot_experts_folder; /* where streaming remembers them; NULL for nowhere */
+    struct split_job *job;          /* of several ranks: see ranks.h */
+    bool lists_ranks;               /* engine_plan_memory() also logs each rank's share */
 } engine_options;
 
 /* Everything is counted before anything is allocated. */

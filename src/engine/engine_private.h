@@ -36,4 +36,8 @@ struct engine {
     double *op_seconds; /* if set, steps are profiled into it */
 };
 
+/* The device of this process alone. */
+bool engine_open_device(const engine_options *options, int device_number, backend **out,
+                        error *err);
+
 #endif

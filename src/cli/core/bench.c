@@ -212,7 +212,7 @@ static bool measure(const options *o, model *m, FILE *svg, error *err)
 bool bench_command(const options *o, error *err)
 {
     model *m;
-    if (!model_open(o->model, &m, err))
+    if (!startup_open_model(o, &m, err))
         return false;
     output_file svg;
     bool ok = !o->svg ? measure(o, m, NULL, err)

@@ -78,11 +78,12 @@ static void print_memory(const memory_plan *p)
 bool inspect_command(const options *o, error *err)
 {
     model *m;
-    if (!model_open(o->model, &m, err))
+    if (!startup_open_model(o, &m, err))
         return false;
     print_shape(m);
     print_types(m->file);
     engine_options settings = startup_engine_options(o);
+    settings.lists_ranks = true;
     memory_plan memory = {0};
     bool fits =
         startup_add_drafter(m, &settings, err) && engine_plan_memory(m, &settings, &memory, err);

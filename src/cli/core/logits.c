@@ -95,7 +95,7 @@ bool logits_command(const options *o, error *err)
     buffer text = {0};
     token_list tokens = {0};
     output_file out;
-    bool ok = model_open(o->model, &m, err) && text_file_read(o->tokens_file, &text, err) &&
+    bool ok = startup_open_model(o, &m, err) && text_file_read(o->tokens_file, &text, err) &&
               parse_tokens(buffer_span(&text), text_file_name(o->tokens_file), m->n_vocab, &tokens,
                            err) &&
               output_file_open(&out, o->out, o->model, err) &&

@@ -43,6 +43,8 @@ typedef struct {
     int context_tokens, n_threads;
     uint64_t memory_bytes;
     bool stream_experts;
+    const char *split;
+    struct split_job *job; /* not an option: see ranks.h */
     const char *kv_disk_dir;
     int kv_disk_space_mb;
 

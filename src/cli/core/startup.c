@@ -21,6 +21,11 @@ bool startup_find_files(options *o, error *err)
     return true;
 }
 
+bool startup_open_model(const options *o, model **out, error *err)
+{
+    return (o->job ? model_open_part : model_open)(o->model, out, err);
+}
+
 static const char *hot_experts_folder(void)
 {
     static buffer path;
@@ -41,6 +46,7 @@ engine_options startup_engine_options(const options *o)
         .draft_found = o->draft_found,
         .stream_experts = o->stream_experts,
         .hot_experts_folder = hot_experts_folder(),
+        .job = o->job,
     };
 }
 

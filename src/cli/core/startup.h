@@ -9,6 +9,8 @@
 /* Turns names such as q2 into paths, which last until the next call. */
 bool startup_find_files(options *o, error *err);
 
+bool startup_open_model(const options *o, model **out, error *err);
+
 engine_options startup_engine_options(const options *o);
 
 /* Warnings go to standard error. */

@@ -1,0 +1,20 @@
+/* Messages from card to card, which never stop in the host's memory. */
+#ifndef RORQUAL_BACKEND_SPLIT_NCCL_H
+#define RORQUAL_BACKEND_SPLIT_NCCL_H
+
+#include "backend/split/job.h"
+#include "backend/split/libraries.h"
+
+typedef struct {
+    nccl_library library;
+    nccl_group group; /* NULL until it is open */
+} card_link;
+
+/* All ranks call this, each with a card of its own as its thread's current one. */
+bool card_link_open(split_job *job, card_link *out, error *err);
+/* As job_transfer(), with addresses on the card. It only puts the work on the stream. */
+bool card_link_transfer(const card_link *link, const parcel *parcels, int n, void *stream,
+                        error *err);
+void card_link_close(card_link *link, bool broken);
+
+#endif

@@ -1,0 +1,137 @@
+#define _GNU_SOURCE /* sched_setaffinity() */
+#include "cli/core/ranks.h"
+
+#include "backend/cpu/host.h"
+#include "base/util.h"
+#include "cli/core/startup.h"
+#include "engine/draft/setup.h"
+#include "engine/ranks.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <unistd.h>
+
+/* For the signal handlers. */
+static split_job *_Atomic running;
+static char last_words[256];
+
+void ranks_note_ending(void)
+{
+    split_job *job = running;
+    if (job)
+        job->ending = true;
+}
+
+static void on_termination(int number)
+{
+    ssize_t ignored = write(STDERR_FILENO, last_words, strlen(last_words));
+    (void)ignored;
+    raise(number);
+}
+
+static void watch_termination(split_job *job)
+{
+    running = job;
+    snprintf(last_words, sizeof last_words,
+             "rorqual: rank %d on %s was told to end: a rank has died, or mpirun was stopped\n",
+             job->rank, job->hosts[job->rank]);
+    sigaction(SIGTERM, &(struct sigaction){.sa_handler = on_termination, .sa_flags = SA_RESETHAND},
+              NULL);
+}
+
+static void print_line(const char *line)
+{
+    fprintf(stderr, "%s\n", line);
+}
+
+/* The ranks of a machine share its cores. Unasked, mpirun binds each of two ranks to a single one,
+ * so a binding is kept only if it has room for the threads. */
+static void claim_cores(const split_job *job, options *o)
+{
+    int n_here = 0;
+    for (int rank = 0; rank < job->n_ranks; rank++)
+        n_here += strcmp(job->hosts[rank], job->hosts[job->rank]) == 0;
+#ifdef __linux__
+    int n_bound = host_core_count("");
+    cpu_set_t bound, launcher;
+    bool is_unbound = sched_getaffinity(0, sizeof bound, &bound) == 0 &&
+                      sched_getaffinity(getppid(), sizeof launcher, &launcher) == 0 &&
+                      CPU_COUNT(&launcher) > CPU_COUNT(&bound) &&
+                      sched_setaffinity(0, sizeof launcher, &launcher) == 0;
+#endif
+    int n_threads =
+        o->n_threads ? o->n_threads : MAX_OF(host_core_count("") / MAX_OF(n_here, 1), 1);
+    if (n_here > 1)
+        o->n_threads = n_threads;
+#ifdef __linux__
+    if (is_unbound && n_bound >= n_threads)
+        sched_setaffinity(0, sizeof bound, &bound);
+#endif
+}
+
+static void add_count(buffer *facts, const char *name, int count)
+{
+    if (count)
+        buffer_format(facts, "%s\t%d\n", name, count);
+    else
+        buffer_format(facts, "%s\tunset\n", name);
+}
+
+/* Paths, threads and memory are each machine's own. */
+static bool compare_settings(split_job *job, const options *o, error *err)
+{
+    bool drafts_from_file = draft_mode_of(&(engine_options){.draft = o->draft}) == DRAFT_FILE;
+    buffer facts = {0};
+    buffer_format(&facts, "--split\t%s\n--backend\t%s\n--exact\t%s\n--draft\t%s\n", o->split,
+                  o->backend, o->exact ? "set" : "unset",
+                  drafts_from_file ? "a file"
+                  : o->draft       ? o->draft
+                                   : "auto");
+    add_count(&facts, "--ctx", o->context_tokens);
+    add_count(&facts, "--chunk", o->chunk);
+    add_count(&facts, "--parallel", o->parallel);
+    bool ok = job_compare(job, &facts, "give every rank the same options", err);
+    buffer_free(&facts);
+    return ok;
+}
+
+static bool lead(options *o, bool (*command)(const options *o, error *err), error *err)
+{
+    bool ok = command(o, err);
+    return ranks_dismiss(o->job, ok ? err : &(error){0}) && ok;
+}
+
+static bool follow(const options *o, error *err)
+{
+    engine_options own = startup_engine_options(o);
+    if (ranks_follow(o->model, &own, err))
+        return true;
+    error cause = *err;
+    return error_set(err, cause.code, "rank %d on %s: %s", o->job->rank,
+                     o->job->hosts[o->job->rank], cause.message);
+}
+
+bool ranks_run(options *o, bool (*command)(const options *o, error *err), error *err)
+{
+    if (!o->split) {
+        if (o->model && mpi_launched_ranks() > 1)
+            fputs("rorqual: without --split, each rank of mpirun runs the whole model\n", stderr);
+        return command(o, err);
+    }
+    if (!mpi_job_open(&o->job, err))
+        return false;
+    split_job *job = o->job;
+    job->kind = strcmp(o->split, "tensor") == 0 ? SPLIT_TENSOR : SPLIT_PIPELINE;
+    job->log = print_line;
+    bool ok = job_greet(job, err) && compare_settings(job, o, err);
+    if (ok) {
+        watch_termination(job);
+        claim_cores(job, o);
+        ok = job->rank == 0 ? lead(o, command, err) : follow(o, err);
+    } else { /* one message is enough */
+        ok = job->rank > 0 && !job->broken;
+    }
+    running = o->job = NULL;
+    job->close(job);
+    return ok;
+}
