@@ -143,6 +143,7 @@ typedef struct {
     double prefill_seconds; /* until the first token */
     double decode_seconds;  /* from then on */
     int n_drafted_tokens, n_accepted_tokens;
+    char experts[128]; /* for people: how the expert cache did; empty if none was used */
 } rorqual_reply;
 
 /* Adds the user's message and the model's reply to the chat. After a failure, or a stop before the

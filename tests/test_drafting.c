@@ -168,6 +168,22 @@ static void the_controller_and_unscripted_drafters_change_nothing(void **state)
     }
 }
 
+static void streamed_experts_change_nothing(void **state)
+{
+    (void)state;
+    for (int kind = DSPARK; kind < N_KINDS; kind++) {
+        static trial t;
+        prepare(&t, tokens, 5, 30, 70);
+        expect(kind, &t, 0);
+        engine_options options = {.context_tokens = 64, .stream_experts = true, .fixed_drafts = 3};
+        fixture f = start(models[kind], with_least_memory(models[kind], options), NULL);
+        run(f, &t);
+        assert_true(t.got.result.n_accepted_tokens > 0);
+        assert_true(t.got.result.experts.n_needed > t.got.result.experts.n_hits);
+        stop(f);
+    }
+}
+
 static void drafts_stop_at_the_limit_and_at_the_end_of_the_context(void **state)
 {
     (void)state;
@@ -327,6 +343,7 @@ static void auto_takes_a_support_file_that_belongs_and_fits(void **state)
         {{.draft = "lookup", .draft_found = support_file}, true, false, ""},
         {{.draft = "off", .draft_found = support_file}, true, false, ""},
         {tight, true, false, "no memory to spare"},
+        {{.draft_found = support_file, .stream_experts = true}, true, false, "expert cache"},
         {{.draft_found = foreign}, true, false, foreign},
         {{.draft = foreign}, false, false, foreign},
         {{.draft = m->file->path}, false, false, m->file->path},
@@ -395,6 +412,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_reply_is_the_same_alone_and_in_a_batch),
         cmocka_unit_test(the_controller_and_unscripted_drafters_change_nothing),
+        cmocka_unit_test(streamed_experts_change_nothing),
         cmocka_unit_test(drafts_stop_at_the_limit_and_at_the_end_of_the_context),
         cmocka_unit_test(the_caches_hold_no_rejected_row),
         cmocka_unit_test(drafts_take_no_page_that_is_not_there),

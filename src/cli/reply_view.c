@@ -107,5 +107,7 @@ void reply_view_close(reply_view *view, const rorqual_reply *reply)
     if (reply->n_drafted_tokens > 0)
         fprintf(stderr, " | %d of %d drafts accepted", reply->n_accepted_tokens,
                 reply->n_drafted_tokens);
+    if (*reply->experts)
+        fprintf(stderr, " | %s", reply->experts);
     fprintf(stderr, "%s]%s\n", endings[reply->end], styled ? view->normal : "");
 }

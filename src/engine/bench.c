@@ -185,6 +185,7 @@ static bool time_decoding(bench *b, sequence *const *streams, bench_result *r)
     for (int i = 0; i < WARM_UP_STEPS; i++)
         if (!greedy_step(b, false, streams, r->streams, 1))
             return false;
+    expert_stats before = engine_expert_stats(b->engine);
     double start = clock_seconds(), seconds = 0;
     while (r->n_decode_steps < steps_wanted(b->options) &&
            (b->options->n_decode_steps || r->n_decode_steps < FEWEST_STEPS ||
@@ -194,13 +195,14 @@ static bool time_decoding(bench *b, sequence *const *streams, bench_result *r)
         r->n_decode_steps++;
         seconds = clock_seconds() - start;
     }
+    r->decode_experts = expert_stats_since(engine_expert_stats(b->engine), before);
     const plan *p = &b->engine->model->plan;
     const memory_plan *m = &b->engine->memory;
     for (int i = 0; i < plan_main_end(p); i++)
         r->step_bytes += op_bytes(p, &p->ops[i], r->streams, r->streams, r->depth);
     r->decode_tps = r->streams * r->n_decode_steps / seconds;
     r->bandwidth_share = r->step_bytes * r->n_decode_steps / seconds / b->bandwidth;
-    r->memory_bytes = m->weight_bytes + m->scratch_bytes + m->ring_bytes +
+    r->memory_bytes = m->weight_bytes + m->cache_bytes + m->scratch_bytes + m->ring_bytes +
                       (uint64_t)engine_pages_used(b->engine) * p->page_bytes;
     return true;
 }
@@ -261,10 +263,12 @@ static bool measure_depth(bench *b, int depth)
 {
     const bench_options *o = b->options;
     int stretch = depth - b->trunk->length;
+    expert_stats before = engine_expert_stats(b->engine);
     double start = clock_seconds();
     if (!prefill_to(b, b->trunk, depth, o->prefilling))
         return false;
     double prefill_tps = stretch / (clock_seconds() - start);
+    expert_stats experts = expert_stats_since(engine_expert_stats(b->engine), before);
 
     free(b->snapshot);
     b->snapshot = malloc(snapshot_bytes(&b->engine->model->plan, depth) + 1);
@@ -278,6 +282,7 @@ static bool measure_depth(bench *b, int depth)
         return false;
     for (int i = 0; i < o->n_streams; i++) {
         bench_result r = {.depth = depth, .streams = o->streams[i], .prefill_tps = prefill_tps};
+        r.prefill_experts = experts;
         r.prefill_profile = o->profile && i == 0 ? &b->prefill_profile : NULL;
         for (int k = 0; k < MAX_OF(o->n_acceptances, 1); k++)
             if (!measure_streams(b, k, &r))
@@ -299,7 +304,7 @@ static bool measure(bench *b, const int *depths, int n_depths, double load_secon
     if (!e->backend->api->measure_bandwidth(e->backend, &b->bandwidth, b->err))
         return false;
     bench_setup setup = {e->memory.backend, e->memory.device.description, load_seconds,
-                         b->bandwidth};
+                         b->bandwidth, &e->memory};
     if (b->options->on_setup)
         b->options->on_setup(b->options->context, &setup);
     bool ok = warm_up(b, depths, n_depths);

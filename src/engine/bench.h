@@ -11,6 +11,7 @@ typedef struct {
     const char *device;
     double load_seconds;
     double bandwidth_bytes_per_second;
+    const memory_plan *memory;
 } bench_setup;
 
 /* All the ops of one kind whose first weight has the same role, over all layers. */
@@ -36,9 +37,10 @@ typedef struct {
     int n_decode_steps;     /* that were timed */
     double block_cost;     /* a step of BENCH_BLOCK_ROWS rows of one sequence, in one-row steps; set
                             * only where streams is 1 */
-    uint64_t memory_bytes; /* by the ledger: weights, scratch, rings, and the pages in use */
+    uint64_t memory_bytes; /* by the ledger: weights, expert cache, scratch, rings, pages in use */
     const step_profile *decode_profile, *prefill_profile; /* NULL unless asked for */
     trial_result drafting[BENCH_MAX_POINTS];              /* for each acceptance */
+    expert_stats prefill_experts, decode_experts; /* in the timed stretches, if they stream */
 } bench_result;
 
 typedef struct {

@@ -58,6 +58,8 @@ static void finish(scheduler *s, job *j)
     r->prefill_seconds = first_token_at - started_at;
     r->decode_seconds = now - first_token_at;
     pthread_mutex_lock(&s->lock);
+    if (r->n_generated_tokens > 0)
+        r->experts = expert_stats_since(s->stats.experts, j->experts_before);
     s->stats.n_finished++;
     s->stats.n_cancelled += r->reason == FINISH_CANCELLED;
     s->stats.n_failed += r->reason == FINISH_FAILED;

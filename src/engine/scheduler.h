@@ -41,6 +41,7 @@ typedef struct {
     /* Until it got a sequence, then until its first token, then until its end. */
     double wait_seconds, prefill_seconds, decode_seconds;
     int n_drafted_tokens, n_accepted_tokens; /* that were verified, and of those, generated */
+    expert_stats experts; /* if they stream: of all requests, from this one's first token on */
 } request_result;
 
 /* Each may be NULL. They may submit and cancel, and must not block: all requests wait for them. */
@@ -84,6 +85,7 @@ typedef struct {
     double prefill_seconds, decode_seconds;
     uint64_t n_drafted_tokens, n_accepted_tokens;
     double drafter_seconds; /* of decode_seconds: in the passes of the model's drafter */
+    expert_stats experts;   /* if they stream */
     uint64_t disk_written_bytes, n_disk_faults;
     bool device_failed; /* every request fails from now on; the process should exit */
 } scheduler_stats;

@@ -22,6 +22,7 @@ typedef struct job {
     bool cancelled; /* guarded by the lock */
     bool ended;
     double submitted_at, started_at, first_token_at;
+    expert_stats experts_before; /* its first token */
     request_result result;
     request_result *result_out; /* for scheduler_generate() */
 } job;

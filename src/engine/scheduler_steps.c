@@ -38,8 +38,10 @@ static bool emit_token(scheduler *s, job *j, int output, error *err)
     token_list_add(&j->tokens, &sampled.token, 1);
     if (j->tokens.failed)
         return error_no_memory(err);
-    if (j->result.n_generated_tokens++ == 0)
+    if (j->result.n_generated_tokens++ == 0) {
         j->first_token_at = clock_seconds();
+        j->experts_before = s->stats.experts;
+    }
     pthread_mutex_lock(&s->lock);
     s->stats.n_generated_tokens++;
     pthread_mutex_unlock(&s->lock);
@@ -74,7 +76,10 @@ static bool keep_at_stop(scheduler *s, job *j, int start, error *err)
 static void count_step(scheduler *s, int n_prefilled, double seconds, double pass_seconds)
 {
     scheduler_stats *n = &s->stats;
+    bool streams = engine_memory(s->engine)->cache_bytes > 0;
+    expert_stats experts = streams ? engine_expert_stats(s->engine) : (expert_stats){0};
     pthread_mutex_lock(&s->lock);
+    n->experts = experts;
     *(n_prefilled ? &n->n_prefill_steps : &n->n_decode_steps) += 1;
     *(n_prefilled ? &n->prefill_seconds : &n->decode_seconds) += seconds;
     n->n_prefilled_tokens += (uint64_t)n_prefilled;

@@ -4,6 +4,7 @@
 #include "cli/core/progress_bar.h"
 #include "cli/core/startup.h"
 #include "engine/draft/setup.h"
+#include "engine/ledger.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -40,6 +41,13 @@ static void print_profile(const char *phase, const step_profile *p)
                line_gb_per_second(line));
 }
 
+static void print_experts(const char *phase, const expert_stats *s)
+{
+    char text[128];
+    if (s->n_needed > 0)
+        printf("  %s %s\n", phase, expert_stats_show(s, text, sizeof text));
+}
+
 static double trial_tps(const trial_result *t)
 {
     return t->n_tokens / t->seconds;
@@ -70,6 +78,8 @@ static void print_row(const bench_result *r, const count_list *acceptances, bool
         snprintf(block_cost, sizeof block_cost, "%.2f", r->block_cost);
     printf("%8d %8d %12.1f %11.2f %15.1f%% %11s %11s\n", r->depth, r->streams, r->prefill_tps,
            r->decode_tps, 100 * r->bandwidth_share, block_cost, size_show(r->memory_bytes).text);
+    print_experts("prefill", &r->prefill_experts);
+    print_experts("decode", &r->decode_experts);
     print_trials(r, acceptances);
     print_profile("decode", r->decode_profile);
     print_profile("prefill", r->prefill_profile);
@@ -88,6 +98,16 @@ static void print_json_profile(const char *key, const step_profile *p)
                line > p->lines ? ", " : "", line->name, line->n_ops, line->seconds,
                line_gb_per_second(line));
     printf("]}");
+}
+
+static void print_json_experts(const char *key, const expert_stats *s)
+{
+    if (s->n_needed > 0)
+        printf(", \"%s\": {\"needed\": %" PRIu64 ", \"cached\": %" PRIu64
+               ", \"missed_bytes\": %" PRIu64 ", \"read_ahead_bytes\": %" PRIu64
+               ", \"read_bytes\": %" PRIu64 ", \"read_seconds\": %.6g, \"wait_seconds\": %.6g}",
+               key, s->n_needed, s->n_hits, s->missed_bytes, s->hidden_bytes, s->read_bytes,
+               s->read_seconds, s->wait_seconds);
 }
 
 static void print_json_trials(const bench_result *r, const count_list *acceptances)
@@ -112,6 +132,8 @@ static void print_json(const bench_result *r, const count_list *acceptances)
            r->n_decode_steps, r->memory_bytes);
     if (r->block_cost > 0)
         printf(", \"block_cost\": %.6g", r->block_cost);
+    print_json_experts("prefill_experts", &r->prefill_experts);
+    print_json_experts("decode_experts", &r->decode_experts);
     print_json_trials(r, acceptances);
     print_json_profile("decode_profile", r->decode_profile);
     print_json_profile("prefill_profile", r->prefill_profile);
@@ -127,6 +149,9 @@ static void on_setup(void *context, const bench_setup *setup)
     fprintf(stderr, "%s (%s) on %s; loaded in %.1f s; memory reads at %.1f GB/s\n",
             report->model->name, size_show(report->model->file->size_bytes).text, report->device,
             setup->load_seconds, setup->bandwidth_bytes_per_second / 1e9);
+    char line[128];
+    if (setup->memory->cache_bytes > 0)
+        fprintf(stderr, "%s\n", ledger_show_streaming(setup->memory, line, sizeof line));
 }
 
 static void keep_trials(void *context, const bench_result *result)

@@ -26,8 +26,7 @@ static bool can_spare(const model *m, const engine_options *options, const memor
     if (!fits && why->code != ERR_MEMORY)
         return false;
     int least_context = MIN_OF(DIV_UP(without->limits.max_tokens, 2), AMPLE_CONTEXT);
-    bool streams = with.cache_bytes > 0; /* then the experts need all the memory there is */
-    return (fits && !streams && with.limits.max_tokens >= least_context) ||
+    return (fits && with.cache_bytes == 0 && with.limits.max_tokens >= least_context) ||
            error_set(why, ERR_MEMORY, "there is no memory to spare for %s beside the model",
                      m->plan.drafter.name);
 }
@@ -40,7 +39,9 @@ static bool try_drafter(model *m, const engine_options *options, draft_note *not
     /* If the model itself cannot run, engine_open() will say so. */
     if (!(m->has_own_drafter || path) || !engine_plan_memory(m, options, &without, &why))
         return true;
-    if (model_add_drafter(m, path, &why) && can_spare(m, options, &without, &why))
+    if (without.cache_bytes > 0)
+        error_format(&why, ERR_MEMORY, "the expert cache needs the memory of a draft model");
+    else if (model_add_drafter(m, path, &why) && can_spare(m, options, &without, &why))
         return true;
     snprintf(note->text, sizeof note->text, "drafting by prompt lookup only: %s", why.message);
     return !m->plan.drafter.name || model_drop_drafter(m, err);
