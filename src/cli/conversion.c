@@ -16,6 +16,14 @@ bool conversion_spares(const options *o, const char *input, error *err)
            error_set(err, ERR_INPUT, "%s is an input; name another file to write", o->out);
 }
 
+bool conversion_spares_shards(const options *o, const gguf *file, error *err)
+{
+    for (int i = 0; i < file->n_other_shards; i++)
+        if (file->other_shards[i] && !conversion_spares(o, file->other_shards[i]->path, err))
+            return false;
+    return true;
+}
+
 static void print_summary(const options *o, const recipe *r, const write_summary *s, double seconds)
 {
     fprintf(stderr, "%s: recipe %s, %s, %.2f bits a weight, in %.1f s\n", o->out, r->name,
