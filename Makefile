@@ -49,11 +49,11 @@ installables:
 install:
 	@$(AS_OWNER) $(MAKE) installables CMAKE_FLAGS="$(CMAKE_FLAGS)"
 	@rm -f build/install_manifest.txt # root's, after an earlier sudo
-	@DESTDIR="$(DESTDIR)" $(CMAKE) --install build --prefix "$(HOME_PREFIX)"
+	@DESTDIR="$(DESTDIR)" $(CMAKE) --install build --prefix "$(HOME_PREFIX)/"
 
 # Needs no build. Pulled models stay.
 uninstall:
-	cd "$(DESTDIR)$(HOME_PREFIX)" && rm -rf bin/rorqual include/rorqual.h lib/librorqual.* \
+	cd "$(DESTDIR)$(HOME_PREFIX)/" && rm -rf bin/rorqual include/rorqual.h lib/librorqual.* \
 		lib/pkgconfig/rorqual.pc share/rorqual share/doc/rorqual share/man/man1/rorqual.1 \
 		share/bash-completion/completions/rorqual share/zsh/site-functions/_rorqual \
 		share/fish/vendor_completions.d/rorqual.fish

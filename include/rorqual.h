@@ -75,8 +75,8 @@ typedef bool rorqual_callback(void *user, const rorqual_event *event);
 typedef struct {
     size_t size;
     const char *model_path;   /* a GGUF file, "demo", or a name that `rorqual pull` has fetched */
-    const char *backend;      /* "auto", "cpu", "cuda" or "metal" */
-    const char *revision;     /* of the prompt format: "auto", "0731" or "preview" */
+    const char *backend;      /* "auto", "cpu", "cuda", "rocm" or "metal" */
+    const char *revision;     /* of the prompt format: "auto", "0731", "preview" or "5.2" */
     const char *cache_folder; /* keeps processed prompts between runs */
     uint64_t cache_bytes;     /* the most in that folder */
     uint64_t memory_bytes;    /* the whole budget; by default what the device has free */

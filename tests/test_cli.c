@@ -2,9 +2,15 @@
 #include "base/util.h"
 #include "chat/json.h"
 #include "chat/utf8.h"
+#include "cli/core/option_table.h"
+#include "cli/core/read_fault.h"
 #include "support/program.h"
 
+#include <fcntl.h>
+#include <glob.h>
 #include <stdio.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 static const char *model, *ids;
@@ -254,25 +260,52 @@ static void wrong_usage_is_status_2(void **state)
     assert_refused(RUN("", "bench", "-m", model, "--depth", "8k,,1M"), 2, "--depth");
 }
 
-/* Every option in a command's help is in the manual too. */
-static void help_and_manual_agree(void **state)
+static void the_manual_has_every_option(void **state)
 {
     (void)state;
-    static const char *const commands[] = {"chat",   "inspect",  "bench", "selftest",
-                                           "logits", "tokenize", "render"};
-    buffer manual = read_whole_file(SOURCE_DIR "/docs/cli.md");
-    for (size_t i = 0; i < COUNT_OF(commands); i++) {
-        buffer help = output_of(RUN("", commands[i], "--help"));
-        assert_contains(help.data, "--version");
-        for (const char *at = help.data; (at = strstr(at + 1, "--"));) {
-            char name[32];
-            assert_int_equal(sscanf(at, "%31[a-z-]", name), 1);
-            assert_contains(manual.data, name);
-        }
-        buffer_free(&help);
+    glob_t pages;
+    buffer manual = {0};
+    assert_int_equal(glob(SOURCE_DIR "/docs/*.md", 0, NULL, &pages), 0);
+    for (size_t i = 0; i < pages.gl_pathc; i++) {
+        buffer page = read_whole_file(pages.gl_pathv[i]);
+        buffer_add(&manual, page.data, page.size);
+        buffer_free(&page);
     }
+    globfree(&pages);
+    for (const option_row *row = NULL; (row = option_next(row, ~0U));)
+        if (!strstr(buffer_span(&manual).data, option_long_name(row)))
+            fail_msg("no page in docs/ names %s", option_long_name(row));
     buffer_free(&manual);
 }
+
+static void help_lists_a_commands_own_options(void **state)
+{
+    (void)state;
+    buffer help = output_of(RUN("", "serve", "--help"));
+    assert_contains(help.data, "the port to listen on (default: 8000)");
+    assert_null(strstr(help.data, "--prompt-file"));
+    buffer_free(&help);
+}
+
+#ifdef __linux__ /* other systems may give zeros instead */
+static void a_mapped_file_that_shrinks_is_reported(void **state)
+{
+    (void)state;
+    const char *path = scratch_write("mapped", span_of("weights")), *log_path = scratch_path("log");
+    pid_t pid = fork();
+    if (pid == 0) {
+        dup2(open(log_path, O_WRONLY | O_CREAT, 0600), STDERR_FILENO);
+        read_fault_catch();
+        const volatile char *bytes = mmap(NULL, 1, PROT_READ, MAP_SHARED, open(path, O_RDONLY), 0);
+        _exit(truncate(path, 0) == 0 ? *bytes : 2);
+    }
+    int status = 0;
+    assert_true(waitpid(pid, &status, 0) == pid && WIFEXITED(status) && WEXITSTATUS(status) == 1);
+    buffer log = read_whole_file(log_path);
+    assert_contains(log.data, "cut short");
+    buffer_free(&log);
+}
+#endif
 
 static void logits_writes_an_npy_file(void **state)
 {
@@ -393,7 +426,11 @@ int main(void)
         cmocka_unit_test(refuses_bad_models),
         cmocka_unit_test(refuses_what_the_machine_cannot_do),
         cmocka_unit_test(wrong_usage_is_status_2),
-        cmocka_unit_test(help_and_manual_agree),
+        cmocka_unit_test(the_manual_has_every_option),
+        cmocka_unit_test(help_lists_a_commands_own_options),
+#ifdef __linux__
+        cmocka_unit_test(a_mapped_file_that_shrinks_is_reported),
+#endif
         cmocka_unit_test(logits_writes_an_npy_file),
         cmocka_unit_test(a_failed_logits_run_loses_nothing),
         cmocka_unit_test(bench_reports_each_depth_and_stream_count),

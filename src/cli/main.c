@@ -2,6 +2,7 @@
 #include "cli/core/commands.h"
 #include "cli/core/generate.h"
 #include "cli/core/ranks.h"
+#include "cli/core/read_fault.h"
 #include "cli/core/startup.h"
 
 #include <errno.h>
@@ -102,6 +103,7 @@ int main(int argc, char **argv)
         fprintf(stderr, "rorqual: the command comes first: rorqual %s -m MODEL\n", o.prompt);
         return EXIT_USAGE;
     }
+    read_fault_catch();
     if (run(c, named, &o, &err))
         return EXIT_DONE;
     fprintf(stderr, "rorqual: %s\n", err.message);

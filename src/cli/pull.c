@@ -102,6 +102,7 @@ static bool download(const options *o, const hub_source *source, error *err)
 {
     client.endpoint = getenv("HF_ENDPOINT");
     client.token = getenv("HF_TOKEN");
+    client.certificates = getenv("CURL_CA_BUNDLE");
     client.notice = print_notice;
     client.context = (void *)o->argument;
     /* The first signal lets the progress be saved; a second ends the process. */

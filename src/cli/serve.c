@@ -41,6 +41,7 @@ static server_options settings_from(const options *o)
                      .effort = strcmp(effort, "max") == 0    ? EFFORT_MAX
                                : strcmp(effort, "high") == 0 ? EFFORT_HIGH
                                                              : EFFORT_LOW,
+                     .usual_effort = !o->think_max && !o->effort,
                      .temperature = (float)o->temperature,
                      .max_tokens = o->max_tokens,
                      .thinking_budget = o->thinking_budget,

@@ -18,7 +18,6 @@ enum {
 #define TEXT(field, fallback) KIND_TEXT, offsetof(options, field), 0, 0, fallback
 #define CHOICE(field, fallback) KIND_CHOICE, offsetof(options, field), 0, 0, fallback
 #define NUMBER(kind, field, min, max, fallback) kind, offsetof(options, field), min, max, fallback
-#define REFUSED KIND_REFUSED, 0, 0, 0, NULL
 
 const option_row option_table[] = {
     {"-m, --model", "MODEL", RUNNERS | TEXT_TOOLS | COMMAND_QUANTIZE, TEXT(model, NULL),
@@ -32,7 +31,7 @@ const option_row option_table[] = {
     {"--nothink", NULL, GENERATORS, FLAG(nothink), "answer at once"},
     {"--think-max", NULL, GENERATORS, FLAG(think_max), "the same as --effort max"},
     {"--effort", "low|high|max", GENERATORS, CHOICE(effort, NULL),
-     "how hard to reason (default: low; high in the server)"},
+     "how hard to reason (default: low, or high in the server; GLM takes low as max, its default)"},
     {"-n, --max-tokens", "N", GENERATORS, NUMBER(KIND_COUNT, max_tokens, 1, MAX_COUNT, NULL),
      "longest reply, reasoning included (default: the room left; 8k to 128k in the server)"},
     {"--temp", "T", GENERATORS, NUMBER(KIND_REAL, temperature, 0, 100, "1"),
@@ -119,7 +118,7 @@ const option_row option_table[] = {
     {"--ids", NULL, COMMAND_RENDER, FLAG(ids), "print the prompt's token ids, not its text"},
 
     {"--revision", "NAME", GENERATORS | COMMAND_RENDER, TEXT(revision, "auto"),
-     "the checkpoint's prompt format: auto, 0731 or preview"},
+     "the checkpoint's prompt format: auto, 0731, preview or 5.2"},
     {"--kv-disk-dir", "FOLDER", GENERATORS, TEXT(kv_disk_dir, NULL),
      "keep processed prompts here between runs"},
     {"--kv-disk-space-mb", "N", GENERATORS,
@@ -149,7 +148,7 @@ const size_t n_option_rows = COUNT_OF(option_table);
 const option_row *option_next(const option_row *row, unsigned commands)
 {
     for (row = row ? row + 1 : option_table; row < option_table + n_option_rows; row++)
-        if ((row->commands & commands) && row->kind != KIND_REFUSED)
+        if (row->commands & commands)
             return row;
     return NULL;
 }

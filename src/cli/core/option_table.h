@@ -13,7 +13,6 @@ typedef enum {
     KIND_LIST,  /* of counts */
     KIND_BYTES,
     KIND_REAL,
-    KIND_REFUSED, /* known, but not in this version; `help` says so */
 } option_kind;
 
 typedef struct {

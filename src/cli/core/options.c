@@ -13,7 +13,7 @@
 /* Whether `word` is one of the items of `list`. */
 static bool is_listed(const char *list, const char *separators, span word)
 {
-    while (*list) {
+    while (list && *list) {
         span item = {list, strcspn(list, separators)};
         if (span_equal(item, word))
             return true;
@@ -81,8 +81,6 @@ static bool set_option(const option_row *row, const char *text, options *out, er
     case KIND_FLAG:
         *(bool *)field = true;
         return !text || error_set(err, ERR_INPUT, "%s takes no value", name);
-    case KIND_REFUSED:
-        return error_set(err, ERR_UNSUPPORTED, "%s: %s", name, row->help);
     case KIND_TEXT:
         *(const char **)field = text;
         return true;

@@ -199,6 +199,8 @@ bool hub_connect(hub_client *client, hub_connection **out, error *err)
         return false;
     }
     curl_easy_setopt(c->curl, CURLOPT_USERAGENT, "rorqual/" RORQUAL_VERSION);
+    if (client->certificates && *client->certificates)
+        curl_easy_setopt(c->curl, CURLOPT_CAINFO, client->certificates);
     curl_easy_setopt(c->curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(c->curl, CURLOPT_ERRORBUFFER, c->fault);
     curl_easy_setopt(c->curl, CURLOPT_BUFFERSIZE, (long)RECEIVE_BYTES);

@@ -13,7 +13,8 @@ enum { HUB_MAX_SETTING_BYTES = 1024 };
 
 /* Threads share one. */
 typedef struct {
-    const char *endpoint, *token;                    /* NULL or empty: the public hub; no token */
+    const char *endpoint, *token; /* NULL or empty: the public hub; no token */
+    const char *certificates;     /* a file of them, to trust in place of the system's; or NULL */
     void (*notice)(void *context, const char *line); /* says why it waits; any thread */
     void *context;
     atomic_bool stop; /* ends all requests with ERR_CANCELLED; a signal handler may set it */
