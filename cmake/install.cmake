@@ -6,12 +6,22 @@ add_library(rorqual_shared SHARED EXCLUDE_FROM_ALL ${api_sources})
 target_link_libraries(rorqual_shared PRIVATE rorqual_chat)
 set_target_properties(rorqual_shared PROPERTIES OUTPUT_NAME rorqual VERSION ${PROJECT_VERSION}
   SOVERSION 0)
+
+# It exports the header's functions and nothing else.
+file(READ include/rorqual.h header)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/rorqual.h)
+string(REGEX REPLACE "\ntypedef[^\n]*" "" header "${header}")
+string(REGEX MATCHALL "\n[a-z][a-z0-9_ *]*\\(" exports "${header}")
+list(TRANSFORM exports REPLACE ".*[ *]([a-z0-9_]+)\\(" "\\1")
 if(APPLE)
-  target_link_options(rorqual_shared PRIVATE "LINKER:-exported_symbol,_rorqual_*")
+  list(TRANSFORM exports PREPEND "LINKER:-exported_symbol,_")
+  target_link_options(rorqual_shared PRIVATE ${exports})
 else()
+  file(CONFIGURE OUTPUT exports.map CONTENT "{ global: ${exports}; local: *; };\n")
   target_link_options(rorqual_shared PRIVATE
-    "LINKER:--version-script=${CMAKE_SOURCE_DIR}/packaging/exports.map,--no-undefined")
+    "LINKER:--version-script=${CMAKE_BINARY_DIR}/exports.map,--no-undefined")
 endif()
+
 # For libraries from CMAKE_PREFIX_PATH.
 set_target_properties(rorqual rorqual_shared PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS rorqual rorqual_shared RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
