@@ -193,6 +193,18 @@ static void comes_near_the_best_fixed_length_on_any_device(void **state)
         }
 }
 
+/* As in a process that gives one reply. */
+static void learns_a_slow_device_within_a_short_reply(void **state)
+{
+    (void)state;
+    for (int percent = 10; percent < 100; percent += 20) {
+        simulation s = simulate((device){0.6, 0.2, 5, 0.02});
+        s.controller.reach = 0;
+        workload w = {.n_streams = 1, .n_tokens = 300, .lookup_percent = percent};
+        assert_true(gain(&s, w) >= 0.97);
+    }
+}
+
 static void follows_changes_of_text_and_of_depth(void **state)
 {
     (void)state;
@@ -236,6 +248,7 @@ int main(void)
         cmocka_unit_test(lookup_proposes_what_followed_the_longest_match),
         cmocka_unit_test(lookup_follows_an_edited_copy_from_a_million_tokens_back),
         cmocka_unit_test(comes_near_the_best_fixed_length_on_any_device),
+        cmocka_unit_test(learns_a_slow_device_within_a_short_reply),
         cmocka_unit_test(follows_changes_of_text_and_of_depth),
         cmocka_unit_test(uses_confidences_and_the_better_drafter),
         cmocka_unit_test(a_batch_spends_its_rows_where_they_pay),

@@ -13,7 +13,7 @@ enum {
 
 static const double drift_weight = 0.25;
 static const double worst_surprise = 1.5; /* a stall must not count for much */
-static const double optimism = 0.5;
+static const double optimism = 0.75;
 
 static double bytes_of(const plan *p, int first_op, int end_op, int n_rows)
 {
@@ -47,10 +47,11 @@ static void add_timing(const step_times *t, timing *to, double seconds)
     if (is_known(t, to)) {
         to->seconds *= 1 + (surprise(to, seconds) - 1) / to->n_timings;
         to->n_timings = MIN_OF(to->n_timings + 1, TIMINGS_KEPT);
+    } else if (to->n_timings >= FIRST_TIMINGS) { /* forgotten, but its graph is built */
+        to->seconds = seconds;
+        to->n_timings = FIRST_TIMINGS - 1;
     } else {
-        bool has_another = to->n_timings > 0 && to->n_timings < FIRST_TIMINGS;
-        to->seconds = has_another ? fmin(to->seconds, seconds) : seconds;
-        to->n_timings = MIN_OF(to->n_timings + 1, FIRST_TIMINGS);
+        to->seconds = to->n_timings++ > 0 ? fmin(to->seconds, seconds) : seconds;
     }
     to->timed_at = t->n_steps;
 }
@@ -85,11 +86,25 @@ bool step_times_lack_plain(const step_times *t, int n_plain_rows)
     return !is_known(t, plain) || t->n_steps - plain->timed_at >= PLAIN_EVERY;
 }
 
+/* The seconds for each byte beyond those of a plain step, by the nearest size that is known. */
+static double seconds_a_byte(const step_times *t, int n_rows, const timing *plain)
+{
+    for (int distance = 1; distance < DECODE_ROWS; distance++)
+        for (int n = n_rows + distance; n >= n_rows - distance; n -= 2 * distance) {
+            const timing *near = n >= 1 && n <= DECODE_ROWS ? &t->steps[n] : plain;
+            if (near->bytes > plain->bytes && is_known(t, near))
+                return fmax(near->seconds - plain->seconds, 0) / (near->bytes - plain->bytes);
+        }
+    return plain->seconds / plain->bytes;
+}
+
 double step_times_of_step(const step_times *t, int n_rows, int n_plain_rows)
 {
     const timing *step = &t->steps[n_rows], *plain = &t->steps[n_plain_rows];
-    return is_known(t, step) ? step->seconds
-                             : plain->seconds * (1 + optimism * (step->bytes / plain->bytes - 1));
+    if (is_known(t, step))
+        return step->seconds;
+    return plain->seconds +
+           optimism * seconds_a_byte(t, n_rows, plain) * (step->bytes - plain->bytes);
 }
 
 double step_times_of_pass(const step_times *t, int n_sequences, int n_plain_rows)
