@@ -8,7 +8,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#define GIB(n) ((uint64_t)((n) * (1 << 30)))
+#define GIB(n) ((uint64_t)((n)*0x1p30))
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define SANITIZED true
@@ -45,7 +45,8 @@ static uint64_t missing_bytes(const char *message)
 static void each_budget_is_kept_or_refused_with_the_numbers(void **state)
 {
     (void)state;
-    model *micro = open_synthetic("hollow.gguf", (synth_options){.n_experts = 256, .hollow = true}, false);
+    model *micro =
+        open_synthetic("hollow.gguf", (synth_options){.n_experts = 256, .hollow = true}, false);
     watch_options device = {.memory_bytes = GIB(64)};
     int n_refused = 0, n_streamed = 0, n_resident = 0, context = 0;
     for (uint64_t budget = 1 << 20; context < micro->max_context_tokens; budget += budget / 8) {
@@ -62,7 +63,8 @@ static void each_budget_is_kept_or_refused_with_the_numbers(void **state)
             continue;
         }
         assert_true(m.weight_bytes + m.cache_bytes + m.scratch_bytes + m.ring_bytes + m.page_bytes +
-                        m.snapshot_bytes + m.host_bytes <= budget);
+                        m.snapshot_bytes + m.host_bytes <=
+                    budget);
         assert_true(m.limits.n_pages * PAGE_TOKENS >= m.limits.max_tokens);
         context = m.limits.max_tokens;
         if (m.cache_bytes > 0) {
@@ -79,7 +81,9 @@ static void each_budget_is_kept_or_refused_with_the_numbers(void **state)
             assert_true(plan_for(device, micro, options).cache_bytes > 0);
         options.context_tokens = MAX_OF(micro->max_context_tokens, options.context_tokens);
         if (!plan_on(device, micro, options, &m, &err))
-            assert_contains(err.message, context < micro->max_context_tokens ? "use --ctx" : "outside this model's");
+            assert_contains(err.message, context < micro->max_context_tokens
+                                             ? "use --ctx"
+                                             : "outside this model's");
     }
     assert_true(n_refused > 0 && n_streamed > 3 && n_resident > 3);
     model_close(micro);
@@ -88,7 +92,8 @@ static void each_budget_is_kept_or_refused_with_the_numbers(void **state)
 static void flash_gets_a_useful_plan_on_common_machines(void **state)
 {
     (void)state;
-    model *flash = open_synthetic("hollow.gguf", (synth_options){SYNTH_FLASH, .hollow = true}, false);
+    model *flash =
+        open_synthetic("hollow.gguf", (synth_options){SYNTH_FLASH, .hollow = true}, false);
     watch_options card = {.own_memory = true, .memory_bytes = GIB(79)};
     memory_plan m = plan_for(card, flash, (engine_options){0});
     assert_true(m.cache_bytes > m.streamed_bytes / 8 * 7 && m.prefill_rows >= 4096);
@@ -101,7 +106,8 @@ static void flash_gets_a_useful_plan_on_common_machines(void **state)
     watch_options host = {.memory_bytes = GIB(60)};
     m = plan_for(host, flash, (engine_options){.n_sequences = 4});
     assert_in_range(m.total_bytes, GIB(50), GIB(55));
-    assert_true(plan_for(host, flash, (engine_options){.memory_bytes = GIB(60)}).total_bytes > GIB(59.9));
+    assert_true(plan_for(host, flash, (engine_options){.memory_bytes = GIB(60)}).total_bytes >
+                GIB(59.9));
 
     host.memory_bytes = GIB(120);
     assert_int_equal(plan_for(host, flash, (engine_options){0}).cache_bytes, 0);
@@ -119,7 +125,8 @@ static void flash_gets_a_useful_plan_on_common_machines(void **state)
 static void runs_stay_within_their_budget_and_agree(void **state)
 {
     (void)state;
-    const char *path = scratch_model("wide.gguf", (synth_options){.weights = SYNTH_MXFP4, .n_experts = 256});
+    const char *path =
+        scratch_model("wide.gguf", (synth_options){.weights = SYNTH_MXFP4, .n_experts = 256});
     buffer ids = {0};
     for (int i = 0; i < 96; i++)
         buffer_format(&ids, "%d ", 5 * i);
@@ -129,8 +136,10 @@ static void runs_stay_within_their_budget_and_agree(void **state)
     for (int i = 0; i < 5; i++) {
         char size[32];
         snprintf(size, sizeof size, "%llu", (unsigned long long)budget);
-        program_result r = program_run(span_of(""), ARGUMENTS("logits", "-m", path, "--backend", "cpu", "--threads", "1",
-                                                 "--tokens-file", tokens, "--decode", "4", "--out", out, "--memory", size));
+        program_result r =
+            program_run(span_of(""), ARGUMENTS("logits", "-m", path, "--backend", "cpu",
+                                               "--threads", "1", "--tokens-file", tokens,
+                                               "--decode", "4", "--out", out, "--memory", size));
         assert_int_equal(r.status, i == 0);
         assert_true(SANITIZED || r.peak_resident_bytes <= budget);
         budget += i == 0 ? missing_bytes(r.log) : (uint64_t)i * i * (10 << 20);
@@ -151,16 +160,21 @@ static void the_commands_show_the_plan_and_keep_to_it(void **state)
 {
     (void)state;
     const char *path = scratch_model("speck.gguf", (synth_options){.shape = SYNTH_SPECK});
-    program_result r = program_run(span_of(""), ARGUMENTS("inspect", "-m", path, "--backend", "cpu"));
+    program_result r =
+        program_run(span_of(""), ARGUMENTS("inspect", "-m", path, "--backend", "cpu"));
     assert_true(r.status == 0 && !strstr(r.out.data, "expert cache"));
-    r = program_run(span_of(""), ARGUMENTS("inspect", "-m", path, "--backend", "cpu", "--ssd-streaming"));
+    r = program_run(span_of(""),
+                    ARGUMENTS("inspect", "-m", path, "--backend", "cpu", "--ssd-streaming"));
     assert_contains(r.out.data, "of experts, which are streamed");
     for (int i = 0; i < 2; i++) {
-        r = program_run(span_of(""), ARGUMENTS("-m", path, "--backend", "cpu", "--ssd-streaming", "--temp", "0", "-n", "8", "Hi"));
+        r = program_run(span_of(""), ARGUMENTS("-m", path, "--backend", "cpu", "--ssd-streaming",
+                                               "--temp", "0", "-n", "8", "Hi"));
         assert_contains(r.log, "of experts through a cache of");
     }
     assert_contains(r.log, "experts: 100% cached, nothing read");
-    r = program_run(span_of(""), ARGUMENTS("bench", "-m", path, "--backend", "cpu", "--ssd-streaming", "--memory", "40M", "--depth", "8", "--steps", "2"));
+    r = program_run(span_of(""),
+                    ARGUMENTS("bench", "-m", path, "--backend", "cpu", "--ssd-streaming",
+                              "--memory", "40M", "--depth", "8", "--steps", "2"));
     assert_true(r.status == 0 && (SANITIZED || r.peak_resident_bytes <= 40 << 20));
 }
 

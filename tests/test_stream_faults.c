@@ -118,7 +118,8 @@ static void a_change_is_seen_even_if_nothing_is_read(void **state)
     } cases[] = {{{0}, RESIDENT}, {{.own_memory = true, .pins_files = true}, 1 << 30}};
     for (size_t i = 0; i < 3 * COUNT_OF(cases); i++) {
         model *m = open_old_model();
-        rig r = rig_open(open_watched_device(cases[i / 3].device), &m->plan, cases[i / 3].cache_bytes, NULL);
+        rig r = rig_open(open_watched_device(cases[i / 3].device), &m->plan,
+                         cases[i / 3].cache_bytes, NULL);
         run_step(&r, one_token);
         mishaps[i % 3].happen();
         assert_fails_for_good(&r, mishaps[i % 3].message);
@@ -145,7 +146,8 @@ static void losing_its_name_is_harmless_where_the_bytes_stay(void **state)
 {
     (void)state;
     model *m = open_old_model();
-    rig streamed = rig_open(open_watched_device((watch_options){0}), &m->plan, SMALLEST_CACHE, NULL);
+    rig streamed =
+        rig_open(open_watched_device((watch_options){0}), &m->plan, SMALLEST_CACHE, NULL);
     rig resident = rig_open(open_watched_device((watch_options){0}), &m->plan, RESIDENT, NULL);
     delete_it();
     run_step(&streamed, one_token);

@@ -10,7 +10,8 @@
 
 enum { N_LAYERS = 6, N_EXPERTS = 32, N_USED = 2, N_HASHED_LAYERS = 3 };
 
-static const synth_options speck_options = {.shape = SYNTH_SPECK, .n_layers = N_LAYERS, .n_experts = N_EXPERTS};
+static const synth_options speck_options = {
+    .shape = SYNTH_SPECK, .n_layers = N_LAYERS, .n_experts = N_EXPERTS};
 static const watch_options in_place = {0};
 static const watch_options staged = {.own_memory = true};
 static model *speck;
@@ -23,7 +24,8 @@ static int set_up(void **state)
     const op *o = speck->plan.ops;
     while (o->kind != OP_EXPERTS)
         o++;
-    expert_bytes = (o->ffn.gate->size_bytes + o->ffn.up->size_bytes + o->ffn.down->size_bytes) / N_EXPERTS;
+    expert_bytes =
+        (o->ffn.gate->size_bytes + o->ffn.up->size_bytes + o->ffn.down->size_bytes) / N_EXPERTS;
     return 0;
 }
 
@@ -36,7 +38,8 @@ static int tear_down(void **state)
 
 static rig open_speck(watch_options options, int n_slots, const char *hot_folder)
 {
-    return rig_open(open_watched_device(options), &speck->plan, (uint64_t)n_slots * expert_bytes + 1, hot_folder);
+    return rig_open(open_watched_device(options), &speck->plan,
+                    (uint64_t)n_slots * expert_bytes + 1, hot_folder);
 }
 
 static uint64_t all_expert_bytes(const model *m)
@@ -50,7 +53,8 @@ static uint64_t all_expert_bytes(const model *m)
 
 static void assert_any_cache_gives_the_same(model *m, int n_rows)
 {
-    buffer expected = results_of_all_steps(open_watched_device(in_place), &m->plan, RESIDENT, n_rows);
+    buffer expected =
+        results_of_all_steps(open_watched_device(in_place), &m->plan, RESIDENT, n_rows);
     uint64_t all = all_expert_bytes(m);
     const struct {
         watch_options device;
@@ -63,7 +67,8 @@ static void assert_any_cache_gives_the_same(model *m, int n_rows)
         {{.own_memory = true, .pins_files = true, .fills_late = true}, all / 3},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        buffer actual = results_of_all_steps(open_watched_device(cases[i].device), &m->plan, cases[i].cache_bytes, n_rows);
+        buffer actual = results_of_all_steps(open_watched_device(cases[i].device), &m->plan,
+                                             cases[i].cache_bytes, n_rows);
         assert_same_results(&expected, &actual);
         buffer_free(&actual);
     }
@@ -194,7 +199,8 @@ static void prefill_reads_an_expert_once_and_leaves_those_of_decoding(void **sta
         assert_true(chunk.n_needed > 2 * N_SLOTS && chunk.n_hits >= 20);
         assert_int_equal(chunk.missed_bytes, (chunk.n_needed - chunk.n_hits) * expert_bytes);
         /* Only an expert that no row chose can have been read in vain. */
-        assert_in_range(chunk.read_bytes, chunk.missed_bytes, (N_LAYERS * N_EXPERTS - chunk.n_hits) * expert_bytes);
+        assert_in_range(chunk.read_bytes, chunk.missed_bytes,
+                        (N_LAYERS * N_EXPERTS - chunk.n_hits) * expert_bytes);
     }
     expert_stats again = decode_from_the_start(&r);
     assert_int_equal(again.n_hits, 3 * N_LAYERS * N_USED);
@@ -247,7 +253,8 @@ static void outlast_the_reads(void *context, const plan *p, const step *piece)
     int layer = slow->n_stops++;
     expert_stats so_far = rig_stats(&slow->rig);
     uint64_t n_ahead = layer < N_HASHED_LAYERS ? (N_HASHED_LAYERS - layer) * N_USED : N_USED;
-    uint64_t n_wrong = layer > N_HASHED_LAYERS ? (so_far.missed_bytes - so_far.hidden_bytes) / expert_bytes : 0;
+    uint64_t n_wrong =
+        layer > N_HASHED_LAYERS ? (so_far.missed_bytes - so_far.hidden_bytes) / expert_bytes : 0;
     while (rig_stats(&slow->rig).read_bytes < (so_far.n_needed + n_ahead + n_wrong) * expert_bytes)
         nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
     if (layer == N_HASHED_LAYERS)
@@ -258,7 +265,8 @@ static void tables_and_early_routers_hide_reads(void **state)
 {
     (void)state;
     slow_device slow = {0};
-    slow.rig = open_speck((watch_options){.after_piece = outlast_the_reads, .context = &slow}, 64, NULL);
+    slow.rig =
+        open_speck((watch_options){.after_piece = outlast_the_reads, .context = &slow}, 64, NULL);
     expert_stats cold = cost_of(&slow.rig, (rig_step){.n_tokens = {1}});
     assert_int_equal(slow.n_stops, N_LAYERS);
     assert_int_equal(cold.missed_bytes, N_LAYERS * N_USED * expert_bytes);
@@ -276,7 +284,8 @@ static void pinned_experts_fill_the_cache_and_hits_stop_once_a_layer(void **stat
 {
     (void)state;
     int n_pieces = 0;
-    watch_options card = {.own_memory = true, .pins_files = true, .after_piece = count_piece, .context = &n_pieces};
+    watch_options card = {
+        .own_memory = true, .pins_files = true, .after_piece = count_piece, .context = &n_pieces};
     rig r = open_speck(card, N_LAYERS * N_EXPERTS, NULL);
     expert_stats first = cost_of(&r, (rig_step){.n_tokens = {1, 1}});
     assert_true(first.n_hits == first.n_needed && rig_stats(&r).read_bytes == 0);

@@ -1,5 +1,6 @@
 #include "engine/ledger.h"
 
+#include "backend/split/job.h"
 #include "base/size_text.h"
 #include "base/util.h"
 #include "engine/draft/drafter.h"
@@ -14,6 +15,7 @@ enum {
     KIB = 1 << 10,
     MIB = 1 << 20,
     PROGRAM_BYTES = 24 * MIB,    /* code, libraries, stacks */
+    JOB_BYTES = 24 * MIB,        /* Open MPI, and a rank's buffers */
     TOKENIZER_BYTES_EACH = 160,  /* for each token of the vocabulary */
     LEAST_LEFT_FREE = 128 * MIB, /* of a device's free memory, when no budget is given */
     SHARE_LEFT_FREE = 64,
@@ -60,6 +62,8 @@ typedef struct {
 
 static uint64_t snapshot_room(const ledger *l, int n_pages)
 {
+    if (l->options->job && l->options->job->rank > 0)
+        return 0; /* the first rank keeps them all */
     const plan *p = &l->m->plan;
     uint64_t at_page_end = snapshot_bytes(p, PAGE_TOKENS);
     uint64_t conversation =
@@ -76,7 +80,7 @@ static uint64_t host_room(const ledger *l)
     uint64_t n_sequences = (uint64_t)l->n_sequences;
     int n_tokens = l->chosen.context_tokens;
     uint64_t sampling = 3 * sizeof(float) * n_sequences;
-    return PROGRAM_BYTES + l->m->file->header_bytes +
+    return PROGRAM_BYTES + (l->options->job ? JOB_BYTES : 0) + l->m->file->header_bytes +
            (uint64_t)l->m->n_vocab * (TOKENIZER_BYTES_EACH + sampling) +
            (n_tokens * sizeof(int32_t) + lookup_index_bytes(n_tokens)) * n_sequences;
 }
@@ -311,7 +315,11 @@ bool ledger_plan_share(backend *b, const model *m, const plan *share, const engi
         c->n_spare_pages /= 2;
     if (c->cache_kib)
         raise_cache(&l, 0);
-    return fits(&l);
+    if (!fits(&l))
+        return false;
+    if (options->memory_bytes)
+        out->limits.spare_bytes = MAX_OF(l.budget_bytes - out->total_bytes, 1);
+    return true;
 }
 
 bool ledger_plan(backend *b, const model *m, const engine_options *options, memory_plan *out,

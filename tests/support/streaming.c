@@ -37,7 +37,12 @@ rig rig_open(backend *device, const plan *p, uint64_t cache_bytes, const char *h
 {
     rig r = {.plan = p};
     error err;
-    backend_limits limits = {RIG_ROWS, RIG_ROWS, RIG_SEQUENCES, RIG_SEQUENCES, PAGE_TOKENS, cache_bytes};
+    backend_limits limits = {.n_rows = RIG_ROWS,
+                             .n_outputs = RIG_ROWS,
+                             .n_slots = RIG_SEQUENCES,
+                             .n_pages = RIG_SEQUENCES,
+                             .max_tokens = PAGE_TOKENS,
+                             .expert_cache_bytes = cache_bytes};
     assert_ok(experts_wrap(device, hot_folder, &r.b, &err), &err);
     assert_ok(r.b->api->measure(r.b, p, &limits, &r.needs, &err), &err);
     assert_ok(r.b->api->load(r.b, p, &limits, (progress){0}, &err), &err);
@@ -135,7 +140,8 @@ buffer results_of_all_steps(backend *device, const plan *p, uint64_t cache_bytes
     run_step(&r, (rig_step){.prefill = true, .n_tokens = {0, 1}, .no_outputs = true});
     run_step(&r, (rig_step){.n_tokens = {1}});
     if (p->drafter.name)
-        run_step(&r, (rig_step){.drafts = true, .n_tokens = {p->drafter.n_rows, p->drafter.n_rows}});
+        run_step(&r,
+                 (rig_step){.drafts = true, .n_tokens = {p->drafter.n_rows, p->drafter.n_rows}});
     run_step(&r, (rig_step){.n_tokens = {2, 1, 1}});
     assert_true(cache_bytes == RESIDENT || rig_stats(&r).n_needed > 0);
     buffer results = r.results;

@@ -185,49 +185,71 @@ void cpu_memory_free(cpu_device *cpu)
 }
 
 typedef struct {
-    uint8_t *data;
-    uint64_t *sums; /* one for each task, so that the reads cannot be left out */
-} stream_test;
+    const uint8_t *data;
+    uint64_t sum; /* so that the reads cannot be left out */
+} mebibyte;
 
 static void fill_mebibyte(const void *context, int task, int thread)
 {
     (void)thread;
-    memset(((const stream_test *)context)->data + (size_t)task * MIB, 1 + task % 255, MIB);
+    memset((uint8_t *)context + (size_t)task * MIB, 1 + task % 255, MIB);
 }
 
 /* One word of a cache line brings all of it, so the core is not what is measured. */
 static void read_mebibyte(const void *context, int task, int thread)
 {
     (void)thread;
-    const stream_test *test = context;
-    const uint8_t *data = test->data + (size_t)task * MIB;
+    mebibyte *piece = (mebibyte *)context + task;
+    const uint8_t *data = piece->data;
     uint64_t sum = 0;
     for (size_t at = 0; at < MIB; at += 64) {
         __builtin_prefetch(data + at + SMALLEST_PAGE_BYTES);
         sum += data[at];
     }
-    test->sums[task] = sum;
+    piece->sum = sum;
 }
 
+/* Up to `most` pieces of the loaded matrices that every step reads. Returns how many. */
+static int list_weights(const plan *p, mebibyte *pieces, int most)
+{
+    int n = 0;
+    for (const op *o = p->ops; o < p->ops + plan_main_end(p); o++)
+        for (int i = 0; o->kind == OP_PROJECT && i < o->project.n_weights; i++) {
+            const tensor *t = o->project.weights[i];
+            for (size_t at = 0; at + MIB <= t->size_bytes && n < most; at += MIB)
+                pieces[n++].data = t->data + at;
+        }
+    return n;
+}
+
+/* If the budget has no room for a buffer, the weights serve instead. */
 bool cpu_measure_bandwidth(backend *b, double *bytes_per_second, error *err)
 {
     enum { N_PASSES = 5 };
     const cpu_device *cpu = (cpu_device *)b;
-    uint64_t spare_mib = host_memory_bytes("") / MIB / 4;
-    int n_mib = (int)MIN_OF(cpu->n_threads > 8 ? 4096U : 1024U, MAX_OF(spare_mib, 64));
-    stream_test test = {malloc((size_t)n_mib * MIB + SMALLEST_PAGE_BYTES),
-                        calloc((size_t)n_mib, sizeof(uint64_t))};
-    bool allocated = test.data && test.sums;
+    uint64_t free_mib = host_memory_bytes("") / MIB / 4;
+    int wanted = (int)MIN_OF(cpu->n_threads > 8 ? 4096U : 1024U, MAX_OF(free_mib, 64));
+    uint64_t spare_bytes = cpu->limits.spare_bytes;
+    int n_mib = spare_bytes ? (int)MIN_OF(MAX_OF(spare_bytes / MIB, 1), (uint64_t)wanted) : wanted;
+    mebibyte *pieces = calloc((size_t)wanted, sizeof *pieces);
+    int n_of_weights = pieces && n_mib < wanted ? list_weights(cpu->plan, pieces, wanted) : 0;
+    bool needs_buffer = n_of_weights <= n_mib;
+    uint8_t *buffer = needs_buffer ? malloc((size_t)n_mib * MIB + SMALLEST_PAGE_BYTES) : NULL;
+    bool allocated = pieces && (buffer || !needs_buffer);
+    n_mib = MAX_OF(n_mib, n_of_weights);
     *bytes_per_second = 0;
-    if (allocated)
-        pool_run(cpu->pool, n_mib, fill_mebibyte, &test);
+    if (allocated && buffer) {
+        pool_run(cpu->pool, n_mib, fill_mebibyte, buffer);
+        for (int i = 0; i < n_mib; i++)
+            pieces[i].data = buffer + (size_t)i * MIB;
+    }
     for (int pass = 0; allocated && pass < N_PASSES; pass++) {
         double start = clock_seconds();
-        pool_run(cpu->pool, n_mib, read_mebibyte, &test);
+        pool_run(cpu->pool, n_mib, read_mebibyte, pieces);
         double rate = (double)n_mib * MIB / (clock_seconds() - start);
         *bytes_per_second = fmax(*bytes_per_second, rate);
     }
-    free(test.data);
-    free(test.sums);
+    free(buffer);
+    free(pieces);
     return allocated || error_no_memory(err);
 }
