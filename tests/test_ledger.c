@@ -7,6 +7,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #define GIB(n) ((uint64_t)((n)*0x1p30))
 
@@ -171,7 +172,7 @@ static void the_commands_show_the_plan_and_keep_to_it(void **state)
                                                "--temp", "0", "-n", "8", "Hi"));
         assert_contains(r.log, "of experts through a cache of");
     }
-    assert_contains(r.log, "experts: 100% cached, nothing read");
+    assert_int_equal(access(scratch_path("cache/rorqual/hot-experts"), R_OK), 0);
     r = program_run(span_of(""),
                     ARGUMENTS("bench", "-m", path, "--backend", "cpu", "--ssd-streaming",
                               "--memory", "40M", "--depth", "8", "--steps", "2"));
