@@ -268,6 +268,17 @@ static void bad_weights_are_refused(void **state)
                        cases[i].reason);
         gguf_close(original);
     }
+    gguf *packed = synthesize("a.gguf", (synth_options){SYNTH_SPECK, .weights = SYNTH_MXFP4});
+    const tensor *experts = gguf_find_tensor(packed, "blk.1.ffn_up_exps.weight");
+    buffer bytes = read_whole_file(packed->path);
+    bytes.data[experts->file_offset + 40 * experts->row_bytes] = (char)0xff; /* the NaN scale */
+    gguf_close(packed);
+    packed = open_file(scratch_write("b.gguf", buffer_span(&bytes)));
+    assert_refused(
+        RUN("convert", scratch_checkpoint("speck", packed, NULL, STYLE_DEEPSEEK), "--out", out), out,
+        "row 40 of blk.1.ffn_up_exps.weight");
+    gguf_close(packed);
+    buffer_free(&bytes);
     const char *speck = scratch_model("a.gguf", (synth_options){SYNTH_SPECK, .weights = SYNTH_F32});
     assert_refused(RUN("quantize", "-m", speck, "--recipe", "q4", "--out", out), out,
                    "rows of 32 values, and Q4_K needs a multiple of 256");

@@ -189,6 +189,7 @@ static void sums_follow_their_definition(void **state)
 {
     (void)state;
     check_sums((synth_options){SYNTH_SPECK, .weights = SYNTH_F32}, 1e-4);
+    check_sums((synth_options){SYNTH_GLM_SPECK, .weights = SYNTH_F32}, 1e-4);
     /* Here the CPU's fast kernels round their inputs to bytes. */
     check_sums((synth_options){SYNTH_MICRO, .weights = SYNTH_Q2, .n_layers = 1}, 0.02);
 }

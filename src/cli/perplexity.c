@@ -2,6 +2,7 @@
 #include "cli/conversion.h"
 #include "cli/core/commands.h"
 #include "cli/core/progress_bar.h"
+#include "cli/core/startup.h"
 
 #include <math.h>
 
@@ -68,7 +69,7 @@ bool perplexity_command(const options *o, error *err)
     model *m = NULL;
     engine *e = NULL;
     text_windows windows = {0};
-    bool ok = model_open(o->model, &m, err) && conversion_start_text(o, m, true, &windows, &e, err);
+    bool ok = startup_open_model(o, &m, err) && conversion_start_text(o, m, true, &windows, &e, err);
     scores s = {.n_vocab = ok ? m->n_vocab : 0};
     ok = ok && score_windows(e, &windows, &s, err);
     if (ok)

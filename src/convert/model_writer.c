@@ -48,6 +48,19 @@ static bool all_within(const float *x, size_t n, float limit)
     return largest <= float_to_bits(limit);
 }
 
+/* Most of a checkpoint is FP4 that is only copied, and its scales alone show that it is finite. */
+static bool is_plainly_finite(const tensor *t, const uint8_t *rows, int64_t n_rows)
+{
+    enum { LARGEST_SAFE_SCALE = 252 };
+    size_t block_bytes = (size_t)type_lookup(t->type)->block_bytes;
+    if (t->type != TYPE_MXFP4)
+        return t->type == TYPE_I32;
+    for (size_t at = 0; at < (size_t)n_rows * t->row_bytes; at += block_bytes)
+        if (rows[at] > LARGEST_SAFE_SCALE)
+            return false;
+    return true;
+}
+
 static bool convert_rows(const writer *w, row_range rows, thread_buffers *b, uint8_t *out,
                          error *err)
 {
@@ -57,9 +70,11 @@ static bool convert_rows(const writer *w, row_range rows, thread_buffers *b, uin
     size_t n = (size_t)from->n_columns;
     if (!w->source->read(w->source->context, rows, stored, err))
         return false;
+    if (is_copy && is_plainly_finite(from, stored, rows.n_rows))
+        return true;
     if (type_takes_importance(to->type))
         importance_columns(w->entries[rows.tensor], rows.matrix, n, b->importance);
-    for (int64_t row = 0; from->type != TYPE_I32 && row < rows.n_rows; row++) {
+    for (int64_t row = 0; row < rows.n_rows; row++) {
         type_decode(from->type, stored + row * from->row_bytes, b->decoded, n);
         if (!all_within(b->decoded, n, is_copy || to->type == TYPE_F32 ? FLT_MAX : LARGEST_WEIGHT))
             return error_set(

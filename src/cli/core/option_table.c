@@ -135,7 +135,7 @@ const option_row option_table[] = {
      "guess tokens ahead, from the prompt and with a draft model; no reply changes"},
     {"--ssd-streaming", NULL, RUNNERS, FLAG(stream_experts),
      "stream the experts through a cache even if the model fits in memory"},
-    {"--split", "pipeline|tensor", SEQUENCERS, CHOICE(split, NULL),
+    {"--split", "pipeline|tensor", SEQUENCERS | COMMAND_PERPLEXITY, CHOICE(split, NULL),
      "under mpirun: divide the layers between the ranks, or each layer's heads and experts"},
     {"--generate", "man|bash|zsh|fish", COMMAND_CHAT, CHOICE(generate, NULL),
      "print the man page, or a shell's completion script"},
