@@ -57,8 +57,8 @@ static bool await(mpi_job *j, mpi_request *request, int peer, error *err)
             last_calm = now;
         if (now - last_calm > parting_seconds)
             return error_set(err, ERR_DEVICE,
-                             "the job was ended while rank %d waited for rank %d on %s: a rank has "
-                             "died, or mpirun was stopped",
+                             "rank %d was told to end while it waited for rank %d on %s: a rank has "
+                             "died, or the job was stopped",
                              j->base.rank, peer, j->base.hosts[peer]);
         pause_after(now - start);
     }
@@ -88,7 +88,7 @@ static bool transfer(split_job *job, const parcel *parcels, int n, error *err)
 /* Finalising waits for all ranks. A rank that exits without it has mpirun end the others. */
 static void close_job(split_job *job)
 {
-    if (!job->broken && !job->ending)
+    if (!job->broken)
         ((mpi_job *)job)->mpi.Finalize();
     free(job);
 }

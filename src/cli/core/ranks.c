@@ -33,7 +33,7 @@ static void watch_termination(split_job *job)
 {
     running = job;
     snprintf(last_words, sizeof last_words,
-             "rorqual: rank %d on %s was told to end: a rank has died, or mpirun was stopped\n",
+             "rorqual: rank %d on %s was told to end: a rank has died, or the job was stopped\n",
              job->rank, job->hosts[job->rank]);
     sigaction(SIGTERM, &(struct sigaction){.sa_handler = on_termination, .sa_flags = SA_RESETHAND},
               NULL);
@@ -45,7 +45,7 @@ static void print_line(const char *line)
 }
 
 /* The ranks of a machine share its cores. Unasked, mpirun binds each of two ranks to a single one,
- * so a binding is kept only if it has room for the threads. */
+ * so only a wider binding is kept, and only if it has room for the threads. */
 static void claim_cores(const split_job *job, options *o)
 {
     int n_here = 0;
@@ -64,7 +64,7 @@ static void claim_cores(const split_job *job, options *o)
     if (n_here > 1)
         o->n_threads = n_threads;
 #ifdef __linux__
-    if (is_unbound && n_bound >= n_threads)
+    if (is_unbound && n_bound >= MAX_OF(n_threads, 2))
         sched_setaffinity(0, sizeof bound, &bound);
 #endif
 }
