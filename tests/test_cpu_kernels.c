@@ -87,7 +87,7 @@ static bool shift_positions(backend *b, const step *s, error *err)
     static step_row rows[MAX_TRIAL_ROWS];
     static step shifted;
     for (int i = 0; i < s->n_rows; i++)
-        rows[i] = (step_row){s->rows[i].slot, s->rows[i].position + 1, 0};
+        rows[i] = (step_row){s->rows[i].slot, s->rows[i].position + 1, 0, 0};
     shifted = *s;
     shifted.rows = rows;
     return cpu_backend.submit(b, &shifted, err);

@@ -72,6 +72,23 @@ static void a_long_prefill_freezes_no_one(void **state)
     assert_int_equal(talking.n_finishes, 1);
 }
 
+/* The second prompt starts 30 tokens before a page ends, so its first snapshot needs older rows. */
+static void snapshots_do_not_shorten_a_prefill_step(void **state)
+{
+    (void)state;
+    fixture f = start((engine_options){.context_tokens = 2048, .prefill_rows = 1024}, 0);
+    generate(f.scheduler, tokens, 2 * PAGE_TOKENS - 29, 1);
+    generate(f.scheduler, tokens, 1400, 1);
+    assert_int_equal(scheduler_read_stats(f.scheduler).n_prefill_steps, 2);
+    for (int n_pages = 2; n_pages <= 5; n_pages += 3) {
+        reply resumed = generate(f.scheduler, tokens, n_pages * PAGE_TOKENS + 3, 4);
+        reply afresh = generate_afresh(speck, tokens, n_pages * PAGE_TOKENS + 3, 4);
+        assert_int_equal(tokens_computed(&resumed), 3);
+        assert_same_reply(&afresh, &resumed);
+    }
+    stop(f);
+}
+
 static bool give_up_after_200(void *context, int n_done, int n_cached, int n_total)
 {
     (void)context, (void)n_total;
@@ -321,6 +338,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_reply_is_the_same_alone_and_among_15_others),
         cmocka_unit_test(a_long_prefill_freezes_no_one),
+        cmocka_unit_test(snapshots_do_not_shorten_a_prefill_step),
         cmocka_unit_test(retries_of_a_cancelled_prefill_get_there),
         cmocka_unit_test(a_cached_prefix_changes_no_reply),
         cmocka_unit_test(a_conversation_computes_only_what_is_new),

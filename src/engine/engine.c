@@ -32,7 +32,8 @@ static bool allocate_tables(engine *e, error *err)
 {
     const backend_limits *limits = &e->memory.limits;
     size_t table_length = DIV_UP((size_t)limits->max_tokens, PAGE_TOKENS);
-    e->page_tables = calloc((size_t)limits->n_slots * table_length, sizeof *e->page_tables);
+    e->page_tables =
+        calloc((size_t)engine_most_sequences(e) * table_length, sizeof *e->page_tables);
     e->page_users = calloc((size_t)limits->n_pages, sizeof *e->page_users);
     e->free_pages = calloc((size_t)limits->n_pages, sizeof *e->free_pages);
     e->rows = calloc((size_t)limits->n_rows, sizeof *e->rows);
@@ -94,6 +95,11 @@ const memory_plan *engine_memory(const engine *e)
     return &e->memory;
 }
 
+int engine_most_sequences(const engine *e)
+{
+    return e->memory.limits.n_slots - e->memory.limits.n_marks;
+}
+
 int engine_context_tokens(const engine *e)
 {
     return e->memory.limits.max_tokens;
@@ -131,7 +137,8 @@ static bool add_feed(engine *e, const feed *f, step *s, error *err)
     for (int i = 0; i < f->n_tokens; i++) {
         if (i >= f->n_tokens - f->n_outputs)
             e->outputs[s->n_outputs++] = s->n_rows;
-        e->rows[s->n_rows++] = (step_row){q->slot, q->length + i, f->tokens[i]};
+        e->rows[s->n_rows++] = (step_row){q->slot, q->length + i, f->tokens[i],
+                                          s->prefill ? sequence_mark_slot(q, q->length + i) : 0};
     }
     return true;
 }
@@ -207,7 +214,7 @@ bool engine_draft(engine *e, const draft_feed *feeds, int n_feeds, error *err)
         q->shortest = MAX_OF(q->shortest, start + d->n_rows - DECODE_ROWS);
         for (int i = 0; i < d->n_rows; i++) {
             e->outputs[s.n_outputs++] = s.n_rows;
-            e->rows[s.n_rows++] = (step_row){q->slot, start + i, i ? d->filler : f->token};
+            e->rows[s.n_rows++] = (step_row){q->slot, start + i, i ? d->filler : f->token, 0};
         }
     }
     return e->backend->api->submit(e->backend, &s, err) && e->backend->api->wait(e->backend, err);

@@ -6,7 +6,7 @@
 #include "backend/experts/experts.h"
 #include "model/model.h"
 
-enum { ENGINE_MAX_SEQUENCES = DECODE_ROWS, ENGINE_MAX_PREFILL_ROWS = 16384 };
+enum { ENGINE_MAX_SEQUENCES = DECODE_ROWS, ENGINE_MAX_MARKS = 8, ENGINE_MAX_PREFILL_ROWS = 16384 };
 
 /* Zero chooses, in every field. */
 typedef struct {
@@ -61,6 +61,7 @@ void engine_close(engine *e); /* takes NULL; ends its sequences */
 const model *engine_model(const engine *e);
 const memory_plan *engine_memory(const engine *e);
 int engine_context_tokens(const engine *e);
+int engine_most_sequences(const engine *e);
 expert_stats engine_expert_stats(const engine *e); /* since it was opened */
 /* Refuses a token that is not in the vocabulary. Any thread. */
 bool engine_check_tokens(const engine *e, const int32_t *tokens, int n_tokens, error *err);

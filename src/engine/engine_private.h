@@ -29,12 +29,18 @@ struct engine {
     int n_free_pages;
     page_reclaimer reclaimer;
 
+    const sequence *marked; /* the one that has the marks */
+    int mark_lengths[ENGINE_MAX_MARKS], n_marks;
+
     step_row *rows;
     int32_t *outputs, *best_tokens;
     int n_outputs;
     float *logits;      /* one row */
     double *op_seconds; /* if set, steps are profiled into it */
 };
+
+/* The slot of the mark at the end of that position's page, or 0. */
+int sequence_mark_slot(const sequence *s, int position);
 
 /* The device of this process alone. */
 bool engine_open_device(const engine_options *options, int device_number, backend **out,

@@ -85,15 +85,26 @@ static uint64_t host_room(const ledger *l)
            (n_tokens * sizeof(int32_t) + lookup_index_bytes(n_tokens)) * n_sequences;
 }
 
+/* A mark takes its rows from one page. */
+static int marks_for(const plan *p, int prefill_rows)
+{
+    for (const ring_cache *ring = p->rings; ring < p->rings + p->n_rings; ring++)
+        if (ring->history > PAGE_TOKENS)
+            return 0;
+    return MIN_OF(prefill_rows / PAGE_TOKENS, ENGINE_MAX_MARKS);
+}
+
 /* Counts the present choices into `out`. */
 static bool fits(ledger *l)
 {
     const plan *p = l->share;
     const choices *c = &l->chosen;
     int n_rows = MAX_OF(c->prefill_rows, DECODE_ROWS);
+    int n_marks = marks_for(p, c->prefill_rows);
     backend_limits limits = {.n_rows = n_rows,
                              .n_outputs = l->options->all_logits ? n_rows : DECODE_ROWS,
-                             .n_slots = l->n_sequences,
+                             .n_slots = l->n_sequences + n_marks,
+                             .n_marks = n_marks,
                              .n_pages = DIV_UP(c->context_tokens, PAGE_TOKENS) + c->n_spare_pages,
                              .max_tokens = c->context_tokens,
                              .expert_cache_bytes = (uint64_t)c->cache_kib * KIB};

@@ -182,7 +182,7 @@ static bool check_request(const scheduler *s, const generation_request *r, error
 static bool enqueue(scheduler *s, job *j, request_id *id, error *err)
 {
     pthread_mutex_lock(&s->lock);
-    int n_free = engine_memory(s->engine)->limits.n_slots - s->n_running;
+    int n_free = engine_most_sequences(s->engine) - s->n_running;
     bool ok = !s->stats.device_failed && s->stats.n_waiting - n_free < s->max_waiting;
     if (ok) {
         j->id = ++s->last_id;

@@ -85,6 +85,21 @@ static void drop_pages_from(sequence *s, int index)
         engine_release_page(s->engine, s->pages[--s->n_pages]);
 }
 
+static void drop_marks(const sequence *s)
+{
+    if (s->engine->marked == s)
+        s->engine->n_marks = 0;
+}
+
+int sequence_mark_slot(const sequence *s, int position)
+{
+    const engine *e = s->engine;
+    for (int i = 0; e->marked == s && i < e->n_marks; i++)
+        if (position / PAGE_TOKENS + 1 == e->mark_lengths[i] / PAGE_TOKENS)
+            return engine_most_sequences(e) + i;
+    return 0;
+}
+
 bool sequence_reserve(sequence *s, int length, error *err)
 {
     int context = engine_context_tokens(s->engine);
@@ -101,7 +116,7 @@ bool sequence_reserve(sequence *s, int length, error *err)
 sequence *sequence_open(engine *e)
 {
     size_t table_length = DIV_UP((size_t)engine_context_tokens(e), PAGE_TOKENS);
-    for (int slot = 0; slot < e->memory.limits.n_slots; slot++) {
+    for (int slot = 0; slot < engine_most_sequences(e); slot++) {
         sequence *s = &e->sequences[slot];
         if (s->engine)
             continue;
@@ -116,6 +131,7 @@ void sequence_close(sequence *s)
     if (!s)
         return;
     drop_pages_from(s, 0);
+    drop_marks(s);
     s->engine = NULL;
 }
 
@@ -131,6 +147,7 @@ bool sequence_roll_back(sequence *s, int length, error *err)
                          "a sequence of %d tokens cannot roll back to %d, only as far as %d",
                          s->length, length, s->shortest);
     drop_pages_from(s, DIV_UP(length, PAGE_TOKENS));
+    drop_marks(s);
     s->length = length;
     s->shortest = MIN_OF(s->shortest, length);
     return true;
@@ -162,18 +179,25 @@ bool pages_suffice(const plan *p)
     return true;
 }
 
-/* Reads the needed rows into `to`, or else writes them from `from`. */
-static bool transfer_rings(sequence *s, int length, uint8_t *to, const uint8_t *from, error *err)
+/* The rows of a slot's rings that are needed to go on at `length`, as far as they lie before `end`.
+ */
+typedef struct {
+    int slot, length, end;
+} ring_rows;
+
+/* Reads them into `to`, or else writes them from `from`. */
+static bool transfer_rings(const engine *e, ring_rows rows, uint8_t *to, const uint8_t *from,
+                           error *err)
 {
-    backend *b = s->engine->backend;
-    const plan *p = &s->engine->model->plan;
+    backend *b = e->backend;
+    const plan *p = &e->model->plan;
     size_t at = 0;
     for (const ring_cache *ring = p->rings; ring < p->rings + p->n_rings; ring++)
-        for (int position = first_needed(ring, length); position < length;) {
+        for (int position = first_needed(ring, rows.length); position < rows.end;) {
             int row = position % ring->capacity;
-            int n_rows = MIN_OF(length - position, ring->capacity - row);
+            int n_rows = MIN_OF(rows.end - position, ring->capacity - row);
             size_t row_bytes = (size_t)ring->row.size_bytes;
-            region run = {REGION_RINGS, s->slot, ring->offset + row * row_bytes,
+            region run = {REGION_RINGS, rows.slot, ring->offset + row * row_bytes,
                           n_rows * row_bytes};
             if (!(to ? b->api->read(b, run, to + at, err) : b->api->write(b, run, from + at, err)))
                 return false;
@@ -183,11 +207,33 @@ static bool transfer_rings(sequence *s, int length, uint8_t *to, const uint8_t *
     return true;
 }
 
+/* Only the first mark can need rows from before the step. */
+bool sequence_mark(sequence *s, const int *lengths, int n_lengths, error *err)
+{
+    engine *e = s->engine;
+    assert(n_lengths <= e->memory.limits.n_marks);
+    e->marked = s;
+    e->n_marks = n_lengths;
+    for (int i = 0; i < n_lengths; i++)
+        e->mark_lengths[i] = lengths[i];
+    if (n_lengths == 0 || lengths[0] - s->length >= PAGE_TOKENS)
+        return true;
+    ring_rows own = {s->slot, lengths[0], s->length}, marked = own;
+    marked.slot = sequence_mark_slot(s, s->length);
+    uint8_t *bytes = malloc(ring_part_bytes(&e->model->plan, lengths[0]) + 1);
+    bool ok = (bytes || error_no_memory(err)) && transfer_rings(e, own, bytes, NULL, err) &&
+              transfer_rings(e, marked, NULL, bytes, err);
+    free(bytes);
+    return ok;
+}
+
 bool sequence_save(sequence *s, int length, uint8_t *snapshot, error *err)
 {
-    assert(length >= s->shortest && length <= s->length);
+    int mark_slot = length > 0 && length % PAGE_TOKENS == 0 ? sequence_mark_slot(s, length - 1) : 0;
+    assert((mark_slot || length >= s->shortest) && length <= s->length);
+    ring_rows rows = {mark_slot ? mark_slot : s->slot, length, length};
     uint8_t *last_page = snapshot + ring_part_bytes(&s->engine->model->plan, length);
-    return transfer_rings(s, length, snapshot, NULL, err) &&
+    return transfer_rings(s->engine, rows, snapshot, NULL, err) &&
            (length % PAGE_TOKENS == 0 ||
             sequence_read_page(s, length / PAGE_TOKENS, last_page, err));
 }
@@ -196,12 +242,14 @@ bool sequence_restore(sequence *s, int length, const uint8_t *snapshot, error *e
 {
     assert(s->n_pages >= length / PAGE_TOKENS);
     drop_pages_from(s, length / PAGE_TOKENS);
+    drop_marks(s);
     size_t ring_bytes = ring_part_bytes(&s->engine->model->plan, length);
     assert(snapshot || length % PAGE_TOKENS == 0);
     uint8_t *zeros = snapshot ? NULL : calloc(ring_bytes + 1, 1);
     bool ok =
         (snapshot || zeros || error_no_memory(err)) &&
-        transfer_rings(s, length, NULL, snapshot ? snapshot : zeros, err) &&
+        transfer_rings(s->engine, (ring_rows){s->slot, length, length}, NULL,
+                       snapshot ? snapshot : zeros, err) &&
         (length % PAGE_TOKENS == 0 || sequence_add_stored_page(s, snapshot + ring_bytes, err));
     free(zeros);
     if (ok)

@@ -97,7 +97,7 @@ const test_case test_cases[] = {
     {"compress/keys/1M", case_compress_keys, TINY, TYPE_F16, 4, DEEP, 0},
     {"row_store", case_row_store, TINY, TYPE_F32, 0, 0, 167},
     {"row_store/1M", case_row_store, &small, TYPE_F32, 0, DEEP, 0},
-    {"recall", case_recall, TINY, TYPE_F32, 0, 0, 167},
+    {"recall", case_recall, TINY, TYPE_F32, 0, 120, 167},
     {"recall", case_recall, &glm, TYPE_F32, 0, 0, 0},
 
     {"index_query/plain", case_index_query_plain, TINY, TYPE_F32, 0, 0, 40},

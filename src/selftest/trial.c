@@ -18,7 +18,9 @@ static void add_rows(trial *t, int sequence, int *position, int n)
         random_source random = {(uint64_t)*position * N_SEQUENCES + sequence};
         int i = t->n_rows;
         t->rows[i] =
-            (step_row){slot_of[sequence], (*position)++, random_below(&random, VOCABULARY)};
+            (step_row){slot_of[sequence], (*position)++, random_below(&random, VOCABULARY), 0};
+        if (t->prefill && t->rows[i].position / PAGE_TOKENS == t->f->test->start / PAGE_TOKENS)
+            t->rows[i].mark_slot = slot_of[2];
         /* Prefill steps get no output, one, and many. */
         t->is_output[i] = t->prefill ? i == 166 || (i > 166 && i % 7 == 4) : i % 4 != 2;
         t->cuts.n_rows[t->cuts.n_steps]++;

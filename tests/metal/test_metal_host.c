@@ -289,7 +289,7 @@ static void timing_each_op_changes_no_result(void **state)
               &err);
     for (int timed = 0; timed < 2; timed++) {
         step s = {.n_rows = 1,
-                  .rows = &(step_row){0, 0, 7},
+                  .rows = &(step_row){.token = 7},
                   .n_outputs = 1,
                   .outputs = &(int32_t){0},
                   .op_seconds = timed ? seconds : NULL};

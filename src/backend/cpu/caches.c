@@ -20,13 +20,16 @@ static const void *staged_or_stored(const op_call *call, const ring_cache *ring,
     return ring_row(call, ring, reader->slot, position);
 }
 
-static void commit(const op_call *call, const ring_cache *ring, const uint8_t *staged)
+static void commit(const op_call *call, const ring_cache *ring, const uint8_t *staged,
+                   size_t row_bytes)
 {
-    size_t size = (size_t)ring->row.size_bytes;
-    int first = call->cpu->step->prefill ? MAX_OF(call->n_rows - ring->capacity, 0) : 0;
-    for (int row = first; row < call->n_rows; row++)
-        memcpy(ring_row(call, ring, row_of(call, row)->slot, row_of(call, row)->position),
-               staged + row * size, size);
+    for (int i = 0; i < call->n_rows; i++, staged += row_bytes) {
+        const step_row *row = row_of(call, i);
+        if (i + ring->capacity >= call->n_rows)
+            memcpy(ring_row(call, ring, row->slot, row->position), staged, row_bytes);
+        if (row_is_marked(row, ring))
+            memcpy(ring_row(call, ring, row->mark_slot, row->position), staged, row_bytes);
+    }
 }
 
 static uint8_t *staged_window(const op_call *call, const ring_cache *window)
@@ -48,7 +51,7 @@ void cpu_window_rows(const op_call *call, const ring_cache *window, int row, int
 void cpu_commit_window(const op_call *kv_store)
 {
     const ring_cache *window = &kv_store->op->kv_store.window;
-    commit(kv_store, window, staged_window(kv_store, window));
+    commit(kv_store, window, staged_window(kv_store, window), (size_t)window->row.size_bytes);
 }
 
 uint8_t *cpu_paged_row(const op_call *call, const paged_cache *cache, int row, int index)
@@ -97,9 +100,7 @@ static void row_store(const op_call *call, int row)
 static void remember(const op_call *call)
 {
     const ring_cache *ring = &call->op->memory.ring;
-    for (int row = MAX_OF(call->n_rows - ring->capacity, 0); row < call->n_rows; row++)
-        memcpy(ring_row(call, ring, row_of(call, row)->slot, row_of(call, row)->position),
-               value_row(call, call->op->in[0], row), ring->row.width * sizeof(float));
+    commit(call, ring, value_row(call, call->op->in[0], 0), ring->row.width * sizeof(float));
 }
 
 static void recall(const op_call *call, int row)
@@ -203,7 +204,8 @@ static void compress(const op_call *call)
     compress_job job = {call, carve_pairs(call, &shared)};
     pool_run(call->cpu->pool, call->n_rows, stage_pair, &job);
     pool_run(call->cpu->pool, call->n_rows, finish_group, &job);
-    commit(call, &call->op->compress.pending, job.staged);
+    commit(call, &call->op->compress.pending, job.staged,
+           (size_t)call->op->compress.pending.row.size_bytes);
 }
 
 static void measure_compress(const op_call *call, carver *shared, carver *own)

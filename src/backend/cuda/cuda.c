@@ -236,6 +236,12 @@ static bool cuda_locate(backend *b, value v, void **address, void **stream, erro
 }
 #endif
 
+static int32_t mark_distance(const plan *p, const step_row *row)
+{
+    return row->mark_slot ? (row->mark_slot - row->slot) * (int32_t)(p->ring_bytes / ROW_ALIGNMENT)
+                          : 0;
+}
+
 static bool send_step(gpu *g, const step *s, error *err)
 {
     struct loaded *l = &g->loaded;
@@ -252,8 +258,9 @@ static bool send_step(gpu *g, const step *s, error *err)
             rows[i] =
                 (device_row){.position = s->rows[i].position,
                              .token = s->rows[i].token,
-                             .n_before = i - first,
-                             .n_after = end - 1 - i,
+                             .n_before = (int16_t)(i - first),
+                             .n_after = (int16_t)(end - 1 - i),
+                             .mark_distance = mark_distance(l->plan, &s->rows[i]),
                              .rings = l->rings + slot * l->plan->ring_bytes,
                              .pages = l->page_tables + slot * (size_t)pages_per_slot(&l->limits)};
     }

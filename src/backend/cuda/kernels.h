@@ -49,7 +49,8 @@ typedef struct {
 
 typedef struct {
     int32_t position, token;
-    int32_t n_before, n_after; /* rows of the same sequence in this step */
+    int16_t n_before, n_after; /* rows of the same sequence in this step */
+    int32_t mark_distance;     /* in ROW_ALIGNMENT bytes, from `rings` to a mark's; 0 for none */
     uint8_t *rings;
     uint8_t *const *pages;
 } device_row;

@@ -90,14 +90,17 @@ enum {
 #define EMBED_TYPE 0
 #define N_FUNCTION_CONSTANTS 5
 
+#define TOKENS_A_PAGE 256
+
 typedef struct {
     int32_t slot;
-    uint32_t position, token;
+    uint32_t position, token, mark_slot;
 } row_args;
 
 typedef struct {
     uint64_t offset, slot_bytes;
     uint32_t capacity, row_bytes;
+    uint32_t first_marked, unused; /* the place in a page from which rows go to a mark too */
 } ring_args;
 
 typedef struct {
@@ -206,12 +209,12 @@ typedef struct {
 
 typedef struct {
     ring_args from, to;
-    uint32_t slot, first_position;
+    uint32_t slot, to_slot, first_position, unused;
 } ring_copy_args;
 
 typedef struct {
     ring_args ring;
-    uint32_t width, first_row;
+    uint32_t width, first_row; /* the first that stays in the ring */
 } memory_args;
 
 typedef struct {

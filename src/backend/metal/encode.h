@@ -39,8 +39,9 @@ typedef struct {
     bool prefill;
     int n_rows, n_outputs;
     int first_op, end_op;
-    int last_position;  /* the highest in the step */
-    step_row first_row; /* for prefill */
+    int last_position;    /* the highest in the step */
+    step_row first_row;   /* for prefill */
+    const step_row *rows; /* NULL unless a real step is encoded */
     double *op_seconds;
     uint64_t work_bytes, peak_work_bytes;
     bool failed; /* later dispatches are dropped */

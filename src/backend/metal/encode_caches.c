@@ -6,7 +6,8 @@
 ring_args ring_args_of(const encoder *e, const ring_cache *ring)
 {
     return (ring_args){ring->offset, e->program->plan->ring_bytes, ring->capacity,
-                       ring->row.size_bytes};
+                       ring->row.size_bytes,
+                       .first_marked = MAX_OF(PAGE_TOKENS - ring->history, 0)};
 }
 
 paged_args paged_args_of(const encoder *e, const paged_cache *cache)
@@ -48,25 +49,43 @@ ring_args window_in_use(const encoder *e, const ring_cache *window)
     return ring_args_of(e, window);
 }
 
+static void copy_ring_rows(encoder *e, ring_copy_args args, int end_position, int n)
+{
+    args.slot = e->first_row.slot;
+    args.first_position = end_position - n;
+    if (n > 0)
+        launch(e, &(dispatch){.kernel = {"moves", "copy_ring_rows"},
+                              ARGUMENTS(args),
+                              .buffers = {buffer_of(e, BUFFER_RINGS)},
+                              .groups = {n},
+                              .n_threads = SIMD_LANES});
+}
+
+static void copy_window(encoder *e, const ring_cache *window, bool inwards)
+{
+    ring_args stored = ring_args_of(e, window), in_use = window_in_use(e, window);
+    int start = e->first_row.position, slot = e->first_row.slot;
+    if (inwards) {
+        copy_ring_rows(e, (ring_copy_args){stored, in_use, .to_slot = slot}, start,
+                       MIN_OF(start, window->history));
+        return;
+    }
+    ring_copy_args args = {in_use, stored, .to_slot = slot};
+    copy_ring_rows(e, args, start + e->n_rows, MIN_OF(e->n_rows, window->capacity));
+    for (int first = 0, end; e->rows && first < e->n_rows; first = end) {
+        end = MIN_OF(first + PAGE_TOKENS - (start + first) % PAGE_TOKENS, e->n_rows);
+        int n_marked = (start + end - 1) % PAGE_TOKENS + 1 - (int)stored.first_marked;
+        args.to_slot = e->rows[first].mark_slot;
+        if (args.to_slot)
+            copy_ring_rows(e, args, start + end, MIN_OF(n_marked, end - first));
+    }
+}
+
 static void copy_windows(encoder *e, const stage *s, bool inwards)
 {
-    for (int i = 0; i < s->n_ops; i++) {
-        if (s->ops[i]->kind != OP_KV_STORE)
-            continue;
-        const ring_cache *window = &s->ops[i]->kv_store.window;
-        int start = e->first_row.position;
-        int n = inwards ? MIN_OF(start, window->history) : MIN_OF(e->n_rows, window->capacity);
-        ring_copy_args args = {.from = inwards ? ring_args_of(e, window) : window_in_use(e, window),
-                               .to = inwards ? window_in_use(e, window) : ring_args_of(e, window),
-                               .slot = e->first_row.slot,
-                               .first_position = (inwards ? start : start + e->n_rows) - n};
-        if (n > 0)
-            launch(e, &(dispatch){.kernel = {"moves", "copy_ring_rows"},
-                                  ARGUMENTS(args),
-                                  .buffers = {buffer_of(e, BUFFER_RINGS)},
-                                  .groups = {n},
-                                  .n_threads = SIMD_LANES});
-    }
+    for (int i = 0; i < s->n_ops; i++)
+        if (s->ops[i]->kind == OP_KV_STORE)
+            copy_window(e, &s->ops[i]->kv_store.window, inwards);
 }
 
 static void describe_cache_row(const encoder *e, row_job *job, const row_layout *row, int rope)
@@ -154,7 +173,6 @@ void encode_row_jobs(encoder *e, const stage *s)
         launch(e, &d);
 }
 
-/* Of a prefill step, only the rows that stay in the ring are stored. */
 void encode_memory(encoder *e, const stage *s)
 {
     const op *o = s->ops[0];
@@ -167,6 +185,6 @@ void encode_memory(encoder *e, const stage *s)
                           ARGUMENTS(args),
                           .buffers = {buffer_of(e, BUFFER_ROWS), value_of(e, o->in[0]),
                                       buffer_of(e, BUFFER_RINGS), value_of(e, o->out[0])},
-                          .groups = {DIV_UP(args.width, WIDE_GROUP), n_rows - args.first_row},
+                          .groups = {DIV_UP(args.width, WIDE_GROUP), n_rows},
                           .n_threads = WIDE_GROUP});
 }

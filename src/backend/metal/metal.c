@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+_Static_assert(TOKENS_A_PAGE == PAGE_TOKENS, "kernels cannot include the plan");
 _Static_assert(sizeof(row_args) == sizeof(step_row), "kernels read the step's rows as they are");
 
 /* Kernels address the values and the caches with 32 bits, in units of 4 and of 16 bytes. */
@@ -247,6 +248,7 @@ static bool metal_submit(backend *b, const step *s, error *err)
                  .n_outputs = s->n_outputs,
                  .first_op = s->first_op,
                  .end_op = step_end_op(m->program.plan, s),
+                 .rows = s->rows,
                  .first_row = s->rows[0],
                  .op_seconds = s->op_seconds,
                  .err = err};

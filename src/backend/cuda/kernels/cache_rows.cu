@@ -125,8 +125,10 @@ static __global__ void kv_store(KERNEL_ARGS(kv_store_args) a)
     float4 v = normalise(load4(a.in + index * HEAD_WIDTH + 4 * threadIdx.x), weight, a.norm.eps);
     if (pair >= 0)
         v = rotate4(v, first, second);
-    bool stays = row.n_after < a.window.capacity;
-    v = pack_fp8(v, stays ? ring_row(row, a.window, row.position) : nullptr);
+    RingPlaces places(row, a.window);
+    if (places.marked)
+        pack_fp8(v, places.marked);
+    v = pack_fp8(v, places.kept);
     if (a.unpacked)
         at<uint2>(a.unpacked + (a.window.history + index) * HEAD_WIDTH,
                   threadIdx.x) = {to_halves({v.x, v.y}), to_halves({v.z, v.w})};
@@ -228,14 +230,14 @@ static __global__ void compress(KERNEL_ARGS(compress_args) a)
     if (!wanted)
         return;
     if (a.keeps && blockIdx.y == gridDim.y - 1) {
-        if (row.n_after >= a.pending.capacity)
+        RingPlaces places(row, a.pending);
+        if (!places.kept && !places.marked)
             return;
         int width = a.pending.row.width / 2;
-        float *stored = &at<float>(ring_row(row, a.pending, row.position));
         for (int column = 4 * threadIdx.x; column < width; column += 4 * blockDim.x) {
             PoolEntry entry = pool_entry(a, row, 0, column);
-            at<float4>(stored + column) = entry.value;
-            at<float4>(stored + width + column) = entry.score;
+            places.store(column / 4, entry.value);
+            places.store((width + column) / 4, entry.score);
         }
         return;
     }

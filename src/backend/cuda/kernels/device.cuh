@@ -303,6 +303,30 @@ DEVICE uint8_t *ring_row(const device_row &row, const ring_cache &ring, int posi
     return row.rings + ring.offset + (unsigned)position % ring.capacity * ring.row.size_bytes;
 }
 
+/* Where the row's own entry goes: into its sequence's ring, and into a mark's. Either may be NULL.
+ */
+struct RingPlaces {
+    DEVICE RingPlaces(const device_row &row, const ring_cache &ring)
+    {
+        uint8_t *own = ring_row(row, ring, row.position);
+        bool is_marked =
+            row.mark_distance && row.position % PAGE_TOKENS + ring.history >= PAGE_TOKENS;
+        kept = row.n_after < ring.capacity ? own : nullptr;
+        marked = is_marked ? own + (int64_t)row.mark_distance * ROW_ALIGNMENT : nullptr;
+    }
+
+    template <typename T>
+    DEVICE void store(size_t index, T value) const
+    {
+        if (kept)
+            at<T>(kept, index) = value;
+        if (marked)
+            at<T>(marked, index) = value;
+    }
+
+    uint8_t *kept, *marked;
+};
+
 /* Ratios divide PAGE_TOKENS, so they are powers of two. */
 DEVICE int visible_rows(const paged_cache &cache, int position)
 {

@@ -89,8 +89,8 @@ static __global__ void recall_or_remember(KERNEL_ARGS(memory_args) a)
                         : row.n_before    ? load1(a.in, blockIdx.x - 1, column)
                                        : at<float>(ring_row(row, a.ring, row.position - 1), column);
         store1(a.out, blockIdx.x, column, earlier);
-    } else if (row.n_after < a.ring.capacity) {
-        at<float>(ring_row(row, a.ring, row.position), column) = load1(a.in, blockIdx.x, column);
+    } else {
+        RingPlaces(row, a.ring).store(column, load1(a.in, blockIdx.x, column));
     }
 }
 

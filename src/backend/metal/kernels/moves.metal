@@ -32,11 +32,14 @@ kernel void remember_rows(constant memory_args &a [[buffer(0)]],
                           device uchar *rings [[buffer(3)]],
                           uint2 place [[thread_position_in_grid]])
 {
-    const ulong row = a.first_row + place.y;
-    device uint *saved =
-        (device uint *)(rings + ring_offset(a.ring, rows[row].slot, rows[row].position));
-    if (place.x < a.width)
-        saved[place.x] = values[row * a.width + place.x];
+    if (place.x >= a.width)
+        return;
+    device const row_args &row = rows[place.y];
+    const uint value = values[ulong(place.y) * a.width + place.x];
+    if (place.y >= a.first_row)
+        ((device uint *)(rings + ring_offset(a.ring, row.slot, row.position)))[place.x] = value;
+    if (is_marked(a.ring, row))
+        ((device uint *)(rings + ring_offset(a.ring, row.mark_slot, row.position)))[place.x] = value;
 }
 
 // Grid: column, row.
@@ -69,7 +72,7 @@ kernel void copy_ring_rows(constant ring_copy_args &a [[buffer(0)]],
     const uint position = a.first_position + index;
     device const uint4 *from =
         (device const uint4 *)(rings + ring_offset(a.from, a.slot, position));
-    device uint4 *to = (device uint4 *)(rings + ring_offset(a.to, a.slot, position));
+    device uint4 *to = (device uint4 *)(rings + ring_offset(a.to, a.to_slot, position));
     for (uint i = tid; i < a.from.row_bytes / 16; i += SIMD_LANES)
         to[i] = from[i];
 }

@@ -152,8 +152,11 @@ kernel void run_row_jobs(
     const uint slot = rows[row].slot;
     const uint position = rows[row].position;
     const bool compresses = job.kind == JOB_COMPRESS;
-    if (compresses && a.saves_pending && row + job.ring.capacity >= a.n_rows) {
-        device float4 *saved = (device float4 *)(rings + ring_offset(job.ring, slot, position));
+    for (uint copy = 0; copy < 2 && compresses && a.saves_pending; copy++) {
+        if (copy == 0 ? row + job.ring.capacity < a.n_rows : !is_marked(job.ring, rows[row]))
+            continue;
+        const uint to_slot = copy == 0 ? slot : rows[row].mark_slot;
+        device float4 *saved = (device float4 *)(rings + ring_offset(job.ring, to_slot, position));
         const uint n_in = job.overlap ? 2 * n_quads : n_quads;
         for (uint i = tid; i < n_in; i += WIDE_GROUP) {
             const pending_pair pair = load_pending(job, constants, scratch, rows, rings, row, 0, i);

@@ -10,6 +10,11 @@ INLINE ulong ring_offset(constant ring_args &ring, uint slot, uint position)
     return ring.offset + slot * ring.slot_bytes + position % ring.capacity * ring.row_bytes;
 }
 
+INLINE bool is_marked(constant ring_args &ring, device const row_args &row)
+{
+    return row.mark_slot != 0 && row.position % TOKENS_A_PAGE >= ring.first_marked;
+}
+
 INLINE ulong paged_offset(constant paged_args &cache, device const uint *page_table, uint slot,
                           uint index)
 {
