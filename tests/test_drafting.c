@@ -1,4 +1,7 @@
-/* Drafts never change a reply: not by any drafter, sampler, neighbour, limit or cache. */
+/* Drafts never change a reply: not by any drafter, sampler, neighbour, limit or cache.
+ *
+ * With a back end's name as the argument, such as cuda, the first two tests run on that device with
+ * larger models. A second argument is a pattern for the tests' names. */
 #include "base/util.h"
 #include "engine/cache/disk_file.h"
 #include "engine/draft/drafter.h"
@@ -8,7 +11,7 @@
 #include <math.h>
 
 static int32_t tokens[1024];
-static const char *support_file;
+static const char *support_file, *device;
 
 /* V4 with lookup alone, V4 with DSpark, and GLM with its prediction block. */
 enum { LOOKUP, DSPARK, MTP, N_KINDS };
@@ -22,7 +25,11 @@ typedef struct {
 static fixture start(const model *m, engine_options options, const char *disk_dir)
 {
     options.context_tokens = options.context_tokens ? options.context_tokens : 1024;
-    engine *e = open_engine(m, options);
+    options.backend = device ? device : "cpu";
+    options.n_threads = 1;
+    engine *e;
+    error err;
+    assert_ok(engine_open(m, &options, &e, &err), &err);
     return (fixture){e, open_scheduler(e, (scheduler_options){.disk_dir = disk_dir})};
 }
 
@@ -118,6 +125,20 @@ static void vary(trial *t, int way)
     t->request.hooks.allowed_tokens = way % 3 == 2 ? allow_by_turns : NULL;
     if (way % 4 == 3)
         t->request.hooks.on_token = stop_at_the_23rd;
+}
+
+static void a_reply_of_a_few_tokens_is_the_same(void **state)
+{
+    (void)state;
+    for (int kind = DSPARK; kind < N_KINDS; kind++) {
+        static trial t;
+        prepare(&t, tokens, 3, 10, 70);
+        expect(kind, &t, 0);
+        fixture f = start(models[kind], (engine_options){.fixed_drafts = 3}, NULL);
+        run(f, &t);
+        assert_in_range(t.got.result.n_accepted_tokens, 1, t.got.result.n_drafted_tokens - 1);
+        stop(f);
+    }
 }
 
 /* The replies cross the end of the window, groups of 4 and 128, and a page end. */
@@ -384,7 +405,8 @@ static void each_support_file_has_cache_files_of_its_own(void **state)
 static int open_models(void **state)
 {
     (void)state;
-    synth_options v4 = {.shape = SYNTH_SPECK}, glm = {.shape = SYNTH_GLM_SPECK, .n_layers = 1};
+    synth_options v4 = {.shape = device ? SYNTH_MICRO : SYNTH_SPECK};
+    synth_options glm = {.shape = device ? SYNTH_GLM_TINY : SYNTH_GLM_SPECK, .n_layers = 1};
     models[LOOKUP] = plain_models[LOOKUP] = plain_models[DSPARK] = open_model("v4.gguf", v4);
     models[DSPARK] = open_model("v4-drafted.gguf", v4);
     plain_models[MTP] = open_model("glm.gguf", glm);
@@ -407,9 +429,10 @@ static int close_models(void **state)
     return 0;
 }
 
-int main(void)
+int main(int n_arguments, char **arguments)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_reply_of_a_few_tokens_is_the_same),
         cmocka_unit_test(a_reply_is_the_same_alone_and_in_a_batch),
         cmocka_unit_test(the_controller_and_unscripted_drafters_change_nothing),
         cmocka_unit_test(streamed_experts_change_nothing),
@@ -421,5 +444,9 @@ int main(void)
         cmocka_unit_test(auto_takes_a_support_file_that_belongs_and_fits),
         cmocka_unit_test(each_support_file_has_cache_files_of_its_own),
     };
+    if (n_arguments > 1) {
+        device = arguments[1];
+        cmocka_set_test_filter(n_arguments > 2 ? arguments[2] : "a_reply_*");
+    }
     return cmocka_run_group_tests(tests, open_models, close_models);
 }

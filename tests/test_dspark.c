@@ -26,7 +26,7 @@ typedef struct {
 
 static scope stage_of(const reference *r, int stage)
 {
-    return scope_of(r->model->draft_file, "mtp", stage);
+    return ref_scope_of(r->model->draft_file, "mtp", stage);
 }
 
 static vec stream(vec streams, int i)
@@ -36,7 +36,7 @@ static vec stream(vec streams, int i)
 
 static void turn(vec head, int position)
 {
-    rope(vec_part(head, head.n - ROTARY, ROTARY), position, rope_base);
+    ref_rope(vec_part(head, head.n - ROTARY, ROTARY), position, rope_base);
 }
 
 static void round_to_fp8(vec block)
@@ -53,7 +53,7 @@ static void round_to_fp8(vec block)
 
 static vec cache_row(scope s, vec x, int position)
 {
-    vec row = norm(s, "attn_kv_a_norm", times(s, "attn_kv", x), eps);
+    vec row = ref_norm(s, "attn_kv_a_norm", ref_times(s, "attn_kv", x), eps);
     turn(row, position);
     for (int i = 0; i < row.n - ROTARY; i += 64)
         round_to_fp8(vec_part(row, i, 64));
@@ -68,24 +68,28 @@ static void add_context(reference *r, const story *s, int position)
     for (size_t i = 0; i < gguf_find(file, key)->count; i++) {
         vec mean = vec_zeros(r->model->width);
         for (int j = 0; j < STREAMS; j++)
-            vec_add(mean, 1.0 / STREAMS, stream(s->states[position][(int)key_of(file, key, i)], j));
+            vec_add(mean, 1.0 / STREAMS,
+                    stream(s->states[position][(int)ref_key_of(file, key, i)], j));
         taps = vec_join(taps, mean);
     }
-    vec m = norm(stage_of(r, 0), "main_norm", times(stage_of(r, 0), "main_proj", taps), eps);
+    vec m =
+        ref_norm(stage_of(r, 0), "main_norm", ref_times(stage_of(r, 0), "main_proj", taps), eps);
     for (int stage = 0; stage < STAGES; stage++) {
         scope w = stage_of(r, stage);
-        vec x = r->fault == NORMED_CONTEXT ? norm(w, "attn_norm", m, eps) : m;
+        vec x = r->fault == NORMED_CONTEXT ? ref_norm(w, "attn_norm", m, eps) : m;
         r->context[stage][position] = cache_row(w, x, position);
     }
 }
 
 static vec attend(const reference *r, scope s, vec x, int position, const vec *rows, int n_rows)
 {
-    vec queries = times(s, "attn_q_b", norm(s, "attn_q_a_norm", times(s, "attn_q_a", x), eps));
-    vec sinks = row_of(s, "attn_sinks", 0), heads = vec_zeros(queries.n), low = {0};
+    vec queries =
+        ref_times(s, "attn_q_b", ref_norm(s, "attn_q_a_norm", ref_times(s, "attn_q_a", x), eps));
+    vec sinks = ref_row_of(s, "attn_sinks", 0), heads = vec_zeros(queries.n), low = {0};
     int width = queries.n / sinks.n;
     for (int j = 0; j < sinks.n; j++) {
-        vec query = rms(vec_part(queries, j * width, width), eps), scores = vec_zeros(n_rows + 1);
+        vec query = ref_rms(vec_part(queries, j * width, width), eps),
+            scores = vec_zeros(n_rows + 1);
         turn(query, position);
         for (int k = 0; k < n_rows; k++)
             scores.at[k] = vec_dot(query, rows[k]) / sqrt(width);
@@ -95,21 +99,22 @@ static vec attend(const reference *r, scope s, vec x, int position, const vec *r
             vec_add(head, shares.at[k], rows[k]);
         turn(head, -position);
     }
-    int n_groups = (int)key_of(r->model->file, "deepseek4.attention.output_group_count", 0);
-    int rank = (int)tensor_of(s, "attn_output_a")->n_rows / n_groups, group = heads.n / n_groups;
+    int n_groups = (int)ref_key_of(r->model->file, "deepseek4.attention.output_group_count", 0);
+    int rank = (int)ref_tensor_of(s, "attn_output_a")->n_rows / n_groups,
+        group = heads.n / n_groups;
     for (int g = 0; g < n_groups; g++)
-        low = vec_join(low,
-                       times_part(s, "attn_output_a", g, rank, vec_part(heads, g * group, group)));
-    return times(s, "attn_output_b", low);
+        low = vec_join(
+            low, ref_times_part(s, "attn_output_a", g, rank, vec_part(heads, g * group, group)));
+    return ref_times(s, "attn_output_b", low);
 }
 
 static vec experts(const reference *r, scope s, vec x)
 {
-    vec scores = times(s, "ffn_gate_inp", x);
+    vec scores = ref_times(s, "ffn_gate_inp", x);
     for (int i = 0; i < scores.n; i++)
         scores.at[i] = sqrt(log1p(exp(scores.at[i])));
-    double scale = key_of(r->model->file, "deepseek4.expert_weights_scale", 0);
-    return mixture(s, scores, r->model->n_experts_used, scale, clamp, x);
+    double scale = ref_key_of(r->model->file, "deepseek4.expert_weights_scale", 0);
+    return ref_mixture(s, scores, r->model->n_experts_used, scale, clamp, x);
 }
 
 /* A hyper-connection's mix, scaled and biased: pre, post and C, or for the head only pre. */
@@ -119,7 +124,8 @@ static vec mix_of(scope s, const char *stem, vec streams)
     snprintf(fn, sizeof fn, "%s_fn", stem);
     snprintf(scale, sizeof scale, "%s_scale", stem);
     snprintf(base, sizeof base, "%s_base", stem);
-    vec m = times(s, fn, rms(streams, eps)), scales = row_of(s, scale, 0), mix = row_of(s, base, 0);
+    vec m = ref_times(s, fn, ref_rms(streams, eps)), scales = ref_row_of(s, scale, 0),
+        mix = ref_row_of(s, base, 0);
     for (int i = 0; i < m.n; i++)
         mix.at[i] += m.at[i] * scales.at[MIN_OF(i / STREAMS, 2)];
     return mix;
@@ -129,7 +135,7 @@ static vec collapse(vec streams, vec mix)
 {
     vec x = vec_zeros(streams.n / STREAMS);
     for (int i = 0; i < STREAMS; i++)
-        vec_add(x, sigmoid(mix.at[i]) + eps, stream(streams, i));
+        vec_add(x, ref_sigmoid(mix.at[i]) + eps, stream(streams, i));
     return x;
 }
 
@@ -158,7 +164,7 @@ static vec spread(vec streams, vec mix, vec y)
         balance(c, STREAMS);
     }
     for (int j = 0; j < STREAMS; j++) {
-        vec_add(stream(next, j), 2 * sigmoid(mix.at[STREAMS + j]), y);
+        vec_add(stream(next, j), 2 * ref_sigmoid(mix.at[STREAMS + j]), y);
         for (int i = 0; i < STREAMS; i++)
             vec_add(stream(next, j), c.at[i * STREAMS + j], stream(streams, i));
     }
@@ -174,36 +180,37 @@ static void run_stage(const reference *r, int stage, int length, vec *block)
     memcpy(rows, &r->context[stage][length - n_context], (size_t)n_context * sizeof *rows);
     for (int i = 0; i < BLOCK; i++) {
         mixes[i] = mix_of(s, "hc_attn", block[i]);
-        inputs[i] = norm(s, "attn_norm", collapse(block[i], mixes[i]), eps);
+        inputs[i] = ref_norm(s, "attn_norm", collapse(block[i], mixes[i]), eps);
         rows[n_context + i] = cache_row(s, inputs[i], first + i);
     }
     for (int i = 0; i < BLOCK; i++) {
         int n_rows = n_context + (r->fault == CAUSAL ? i + 1 : BLOCK);
         vec x = spread(block[i], mixes[i], attend(r, s, inputs[i], first + i, rows, n_rows));
         vec mix = mix_of(s, "hc_ffn", x);
-        block[i] = spread(x, mix, experts(r, s, norm(s, "ffn_norm", collapse(x, mix), eps)));
+        block[i] = spread(x, mix, experts(r, s, ref_norm(s, "ffn_norm", collapse(x, mix), eps)));
     }
 }
 
 static void draft_block(const reference *r, int32_t chosen, draft_round *round)
 {
     scope main_model = {.file = r->model->file}, last = stage_of(r, STAGES - 1);
-    int noise = (int)key_of(r->model->draft_file, "dspark.noise_token_id", 0);
+    int noise = (int)ref_key_of(r->model->draft_file, "dspark.noise_token_id", 0);
     vec block[BLOCK];
     for (int i = 0; i < BLOCK; i++) {
-        vec embedded = row_of(main_model, "token_embd", i ? noise : chosen);
+        vec embedded = ref_row_of(main_model, "token_embd", i ? noise : chosen);
         block[i] = vec_join(vec_join(embedded, embedded), vec_join(embedded, embedded));
     }
     for (int stage = 0; stage < STAGES; stage++)
         run_stage(r, stage, round->length, block);
     for (int i = 0; i < BLOCK; i++) {
         vec z = collapse(block[i], mix_of(last, "hc_head", block[i]));
-        vec normed = norm(last, "norm", z, eps);
-        vec v = row_of(last, "markov_head.markov_w1", i ? round->tokens[i - 1] : chosen);
-        round->logits[i] = times(main_model, "output", normed);
-        vec_add(round->logits[i], r->fault != NO_MARKOV, times(last, "markov_head.markov_w2", v));
+        vec normed = ref_norm(last, "norm", z, eps);
+        vec v = ref_row_of(last, "markov_head.markov_w1", i ? round->tokens[i - 1] : chosen);
+        round->logits[i] = ref_times(main_model, "output", normed);
+        vec_add(round->logits[i], r->fault != NO_MARKOV,
+                ref_times(last, "markov_head.markov_w2", v));
         vec both = vec_join(r->fault == LATE_CONFIDENCE ? normed : z, v);
-        round->confidences[i] = sigmoid(times(last, "confidence_head.proj", both).at[0]);
+        round->confidences[i] = ref_sigmoid(ref_times(last, "confidence_head.proj", both).at[0]);
     }
 }
 

@@ -28,26 +28,27 @@ typedef struct {
 
 static vec turned(const reference *r, vec x, int first, int position)
 {
-    rope(vec_part(x, first, r->n_rotary), position, r->rope_base);
+    ref_rope(vec_part(x, first, r->n_rotary), position, r->rope_base);
     return x;
 }
 
 static vec merge(const reference *r, int32_t token, vec state)
 {
-    vec a = norm(r->block, "nextn.enorm", row_of(r->top, "token_embd", token), r->eps);
-    vec b = norm(r->block, "nextn.hnorm", state, r->eps);
-    return times(r->block, "nextn.eh_proj", r->fault == SWAPPED ? vec_join(b, a) : vec_join(a, b));
+    vec a = ref_norm(r->block, "nextn.enorm", ref_row_of(r->top, "token_embd", token), r->eps);
+    vec b = ref_norm(r->block, "nextn.hnorm", state, r->eps);
+    return ref_times(r->block, "nextn.eh_proj",
+                     r->fault == SWAPPED ? vec_join(b, a) : vec_join(a, b));
 }
 
 /* Returns the attention's input. */
 static vec store(reference *r, vec u, int position)
 {
     scope s = r->block;
-    vec x = norm(s, "attn_norm", u, r->eps), t = times(s, "attn_kv_a_mqa", x);
+    vec x = ref_norm(s, "attn_norm", u, r->eps), t = ref_times(s, "attn_kv_a_mqa", x);
     int n_latent = t.n - r->n_rotary;
-    vec key = norm(s, "indexer.k_norm", vec_centred(times(s, "indexer.attn_k", x)), 1e-6);
-    vec_add(key, 1, row_of(s, "indexer.k_norm.bias", 0));
-    r->entries[position] = (entry){norm(s, "attn_kv_a_norm", vec_part(t, 0, n_latent), r->eps),
+    vec key = ref_norm(s, "indexer.k_norm", vec_centred(ref_times(s, "indexer.attn_k", x)), 1e-6);
+    vec_add(key, 1, ref_row_of(s, "indexer.k_norm.bias", 0));
+    r->entries[position] = (entry){ref_norm(s, "attn_kv_a_norm", vec_part(t, 0, n_latent), r->eps),
                                    turned(r, vec_part(t, n_latent, r->n_rotary), 0, position),
                                    turned(r, key, 0, position)};
     return x;
@@ -55,29 +56,29 @@ static vec store(reference *r, vec u, int position)
 
 static vec select_positions(const reference *r, vec x, vec low, int position)
 {
-    vec queries = times(r->block, "indexer.attn_q_b", low);
-    vec weights = times(r->block, "indexer.proj", x), scores = vec_zeros(position + 1);
+    vec queries = ref_times(r->block, "indexer.attn_q_b", low);
+    vec weights = ref_times(r->block, "indexer.proj", x), scores = vec_zeros(position + 1);
     int width = queries.n / weights.n;
     for (int j = 0; j < weights.n; j++) {
         vec query = turned(r, vec_part(queries, j * width, width), 0, position);
         for (int i = 0; i <= position; i++)
             scores.at[i] += weights.at[j] * fmax(0, vec_dot(query, r->entries[i].index_key));
     }
-    int top_k = (int)key_of(r->model->file, "glm-dsa.attention.indexer.top_k", 0);
+    int top_k = (int)ref_key_of(r->model->file, "glm-dsa.attention.indexer.top_k", 0);
     return vec_top(scores, r->fault == NO_INDEXER ? scores.n : top_k);
 }
 
 static vec attend(const reference *r, vec x, int position)
 {
     scope s = r->block;
-    vec low = norm(s, "attn_q_a_norm", times(s, "attn_q_a", x), r->eps);
-    vec queries = times(s, "attn_q_b", low), heads = {0};
+    vec low = ref_norm(s, "attn_q_a_norm", ref_times(s, "attn_q_a", x), r->eps);
+    vec queries = ref_times(s, "attn_q_b", low), heads = {0};
     vec selected = select_positions(r, x, low, position);
     int width = queries.n / r->model->n_heads, n_plain = width - r->n_rotary;
-    int n_latent = r->entries[0].latent.n, n_value = (int)tensor_of(s, "attn_v_b")->n_rows;
+    int n_latent = r->entries[0].latent.n, n_value = (int)ref_tensor_of(s, "attn_v_b")->n_rows;
     for (int j = 0; j < r->model->n_heads; j++) {
         vec query = turned(r, vec_part(queries, j * width, width), n_plain, position);
-        vec absorbed = times_part(s, "attn_k_b", j, n_latent, vec_part(query, 0, n_plain));
+        vec absorbed = ref_times_part(s, "attn_k_b", j, n_latent, vec_part(query, 0, n_plain));
         vec scores = vec_zeros(selected.n), mixed = vec_zeros(n_latent);
         for (int i = 0; i < selected.n; i++) {
             const entry *e = &r->entries[(int)selected.at[i]];
@@ -88,18 +89,19 @@ static vec attend(const reference *r, vec x, int position)
         vec shares = vec_softmax(scores);
         for (int i = 0; i < selected.n; i++)
             vec_add(mixed, shares.at[i], r->entries[(int)selected.at[i]].latent);
-        heads = vec_join(heads, times_part(s, "attn_v_b", j, n_value, mixed));
+        heads = vec_join(heads, ref_times_part(s, "attn_v_b", j, n_value, mixed));
     }
-    return times(s, "attn_output", heads);
+    return ref_times(s, "attn_output", heads);
 }
 
 static vec experts(const reference *r, vec u)
 {
-    vec y = norm(r->block, "ffn_norm", u, r->eps), scores = times(r->block, "ffn_gate_inp", y);
+    vec y = ref_norm(r->block, "ffn_norm", u, r->eps),
+        scores = ref_times(r->block, "ffn_gate_inp", y);
     for (int i = 0; i < scores.n; i++)
-        scores.at[i] = sigmoid(scores.at[i]);
-    double scale = key_of(r->model->file, "glm-dsa.expert_weights_scale", 0);
-    return mixture(r->block, scores, r->model->n_experts_used, scale, INFINITY, y);
+        scores.at[i] = ref_sigmoid(scores.at[i]);
+    double scale = ref_key_of(r->model->file, "glm-dsa.expert_weights_scale", 0);
+    return ref_mixture(r->block, scores, r->model->n_experts_used, scale, INFINITY, y);
 }
 
 static vec state_before(const reference *r, const story *s, int position)
@@ -108,7 +110,7 @@ static vec state_before(const reference *r, const story *s, int position)
     if (position < 0)
         return vec_zeros(r->model->width);
     vec h = s->states[position][r->model->n_layers - 1];
-    return r->fault == EARLY_STATE ? h : norm(r->top, "output_norm", h, r->eps);
+    return r->fault == EARLY_STATE ? h : ref_norm(r->top, "output_norm", h, r->eps);
 }
 
 static void draft_chain(reference *r, const story *s, draft_round *round)
@@ -118,8 +120,8 @@ static void draft_chain(reference *r, const story *s, draft_round *round)
         vec u = merge(r, i ? round->tokens[i - 1] : s->tokens[round->length], state);
         vec_add(u, 1, attend(r, store(r, u, round->length + i), round->length + i));
         vec_add(u, 1, experts(r, u));
-        vec normed = norm(r->block, "nextn.shared_head_norm", u, r->eps);
-        round->logits[i] = times(r->top, "output", normed);
+        vec normed = ref_norm(r->block, "nextn.shared_head_norm", u, r->eps);
+        round->logits[i] = ref_times(r->top, "output", normed);
         state = r->fault == EARLY_CHAIN ? u : normed;
     }
 }
@@ -128,11 +130,11 @@ static void mtp(const model *m, const story *s, int fault, draft_round *rounds)
 {
     reference r = {.model = m,
                    .top.file = m->file,
-                   .block = scope_of(m->file, "blk", m->n_layers),
+                   .block = ref_scope_of(m->file, "blk", m->n_layers),
                    .fault = fault,
-                   .n_rotary = (int)key_of(m->file, "glm-dsa.rope.dimension_count", 0),
-                   .eps = key_of(m->file, "glm-dsa.attention.layer_norm_rms_epsilon", 0),
-                   .rope_base = key_of(m->file, "glm-dsa.rope.freq_base", 0)};
+                   .n_rotary = (int)ref_key_of(m->file, "glm-dsa.rope.dimension_count", 0),
+                   .eps = ref_key_of(m->file, "glm-dsa.attention.layer_norm_rms_epsilon", 0),
+                   .rope_base = ref_key_of(m->file, "glm-dsa.rope.freq_base", 0)};
     for (int i = 0, position = 0; i < ROUNDS; i++) {
         for (; position < rounds[i].length; position++)
             store(&r, merge(&r, s->tokens[position], state_before(&r, s, position)), position);

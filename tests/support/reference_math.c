@@ -111,14 +111,14 @@ double vec_error(vec expected, vec actual)
     return isnan(relative) ? INFINITY : relative;
 }
 
-scope scope_of(const gguf *file, const char *stem, int number)
+scope ref_scope_of(const gguf *file, const char *stem, int number)
 {
     scope s = {.file = file};
     snprintf(s.prefix, sizeof s.prefix, "%s.%d.", stem, number);
     return s;
 }
 
-double key_of(const gguf *file, const char *key, size_t index)
+double ref_key_of(const gguf *file, const char *key, size_t index)
 {
     double number = 0;
     if (!gguf_number(gguf_find(file, key), index, &number))
@@ -126,7 +126,7 @@ double key_of(const gguf *file, const char *key, size_t index)
     return number;
 }
 
-const tensor *tensor_of(scope s, const char *name)
+const tensor *ref_tensor_of(scope s, const char *name)
 {
     char whole[128];
     snprintf(whole, sizeof whole, "%s%s%s", s.prefix, name, strstr(name, ".bias") ? "" : ".weight");
@@ -145,18 +145,18 @@ static float *decode_row(const tensor *t, int64_t row, float *out)
     return out;
 }
 
-vec row_of(scope s, const char *name, int row)
+vec ref_row_of(scope s, const char *name, int row)
 {
-    const tensor *t = tensor_of(s, name);
+    const tensor *t = ref_tensor_of(s, name);
     float *values = malloc((size_t)t->n_columns * sizeof *values);
     vec x = vec_of(decode_row(t, row, values), (int)t->n_columns);
     free(values);
     return x;
 }
 
-vec times_part(scope s, const char *name, int index, int n, vec x)
+vec ref_times_part(scope s, const char *name, int index, int n, vec x)
 {
-    const tensor *t = tensor_of(s, name);
+    const tensor *t = ref_tensor_of(s, name);
     assert_int_equal(t->n_columns, x.n);
     vec y = vec_zeros(n);
     float *values = malloc((size_t)x.n * sizeof *values);
@@ -171,33 +171,33 @@ vec times_part(scope s, const char *name, int index, int n, vec x)
     return y;
 }
 
-vec times(scope s, const char *name, vec x)
+vec ref_times(scope s, const char *name, vec x)
 {
-    return times_part(s, name, 0, (int)tensor_of(s, name)->n_rows, x);
+    return ref_times_part(s, name, 0, (int)ref_tensor_of(s, name)->n_rows, x);
 }
 
-double sigmoid(double x)
+double ref_sigmoid(double x)
 {
     return 1 / (1 + exp(-x));
 }
 
-vec rms(vec x, double eps)
+vec ref_rms(vec x, double eps)
 {
     vec y = vec_zeros(x.n);
     vec_add(y, 1 / sqrt(vec_dot(x, x) / x.n + eps), x);
     return y;
 }
 
-vec norm(scope s, const char *name, vec x, double eps)
+vec ref_norm(scope s, const char *name, vec x, double eps)
 {
-    vec y = rms(x, eps), weight = row_of(s, name, 0);
+    vec y = ref_rms(x, eps), weight = ref_row_of(s, name, 0);
     assert_int_equal(weight.n, x.n);
     for (int i = 0; i < x.n; i++)
         y.at[i] *= weight.at[i];
     return y;
 }
 
-void rope(vec x, int position, double base)
+void ref_rope(vec x, int position, double base)
 {
     for (int i = 0; i < x.n; i += 2) {
         double angle = position * pow(base, -(double)i / x.n), a = x.at[i], b = x.at[i + 1];
@@ -210,7 +210,7 @@ static vec times_expert(scope s, const char *part, const char *suffix, int exper
 {
     char name[32];
     snprintf(name, sizeof name, "ffn_%s%s", part, suffix);
-    return times_part(s, name, expert, (int)tensor_of(s, name)->n_rows, x);
+    return ref_times_part(s, name, expert, (int)ref_tensor_of(s, name)->n_rows, x);
 }
 
 static vec swiglu(scope s, const char *suffix, int expert, double limit, vec x)
@@ -219,14 +219,14 @@ static vec swiglu(scope s, const char *suffix, int expert, double limit, vec x)
     vec up = times_expert(s, "up", suffix, expert, x);
     for (int i = 0; i < up.n; i++) {
         double g = fmin(gate.at[i], limit);
-        up.at[i] = g * sigmoid(g) * fmax(fmin(up.at[i], limit), -limit);
+        up.at[i] = g * ref_sigmoid(g) * fmax(fmin(up.at[i], limit), -limit);
     }
     return times_expert(s, "down", suffix, expert, up);
 }
 
-vec mixture(scope s, vec scores, int n_used, double scale, double limit, vec x)
+vec ref_mixture(scope s, vec scores, int n_used, double scale, double limit, vec x)
 {
-    vec biased = row_of(s, "exp_probs_b.bias", 0), y = swiglu(s, "_shexp", 0, limit, x);
+    vec biased = ref_row_of(s, "exp_probs_b.bias", 0), y = swiglu(s, "_shexp", 0, limit, x);
     vec_add(biased, 1, scores);
     vec chosen = vec_top(biased, n_used);
     double sum = 1e-20;

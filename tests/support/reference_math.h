@@ -32,22 +32,22 @@ typedef struct {
     char prefix[24];
 } scope;
 
-scope scope_of(const gguf *file, const char *stem, int number); /* as "blk.3." */
-double key_of(const gguf *file, const char *key, size_t index);
+scope ref_scope_of(const gguf *file, const char *stem, int number); /* as "blk.3." */
+double ref_key_of(const gguf *file, const char *key, size_t index);
 
 /* ".weight" is added to a name, unless it ends in ".bias". */
-const tensor *tensor_of(scope s, const char *name);
-vec row_of(scope s, const char *name, int row);
-vec times(scope s, const char *name, vec x);
+const tensor *ref_tensor_of(scope s, const char *name);
+vec ref_row_of(scope s, const char *name, int row);
+vec ref_times(scope s, const char *name, vec x);
 /* By the tensor's rows `index * n` to `index * n + n - 1`, counted across its matrices. */
-vec times_part(scope s, const char *name, int index, int n, vec x);
+vec ref_times_part(scope s, const char *name, int index, int n, vec x);
 
-double sigmoid(double x);
-vec rms(vec x, double eps);
-vec norm(scope s, const char *name, vec x, double eps);
+double ref_sigmoid(double x);
+vec ref_rms(vec x, double eps);
+vec ref_norm(scope s, const char *name, vec x, double eps);
 /* Turns neighbouring pairs of x, in place. */
-void rope(vec x, int position, double base);
+void ref_rope(vec x, int position, double base);
 /* The shared expert, and those with the largest score + bias, weighted by their scores. */
-vec mixture(scope s, vec scores, int n_used, double scale, double limit, vec x);
+vec ref_mixture(scope s, vec scores, int n_used, double scale, double limit, vec x);
 
 #endif
