@@ -132,7 +132,7 @@ static void a_reply_of_a_few_tokens_is_the_same(void **state)
     (void)state;
     for (int kind = DSPARK; kind < N_KINDS; kind++) {
         static trial t;
-        prepare(&t, tokens, 3, 10, 70);
+        prepare(&t, tokens, 3, 10, 50);
         expect(kind, &t, 0);
         fixture f = start(models[kind], (engine_options){.fixed_drafts = 3}, NULL);
         run(f, &t);

@@ -66,13 +66,14 @@ static void bench_runs_the_drafter_at_the_scripted_rates(void **state)
 static void a_stop_string_cuts_a_copy_and_metrics_count(void **state)
 {
     (void)state;
-    static const char text[] = "QWERTYUIOP1234567890ASDFGHJKL#ZXCVBNM";
+    static const char text[] = "</think>QWERTYUIOP1234567890ASDFGHJKL#ZXCVBNM";
     test_server_script(text);
-    outcome o = post(API_CHAT, "{'messages':[{'role':'user','content':'%s'}],'stop':'HJ'}", text);
+    outcome o = post(API_CHAT, "{'messages':[{'role':'user','content':'%s'}],'stop':'HJ'}",
+                     strchr(text, 'Q'));
     assert_string_equal(o.answer, "QWERTYUIOP1234567890ASDFG");
-    assert_int_equal(o.n_generated, 27);
+    assert_int_equal(o.n_generated, 28);
     assert_in_range(metric("accepted_tokens_total"), 1, metric("drafted_tokens_total"));
-    assert_true(metric("decode_steps_total") < 26);
+    assert_true(metric("decode_steps_total") < 27);
 }
 
 int main(void)

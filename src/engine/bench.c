@@ -301,7 +301,8 @@ static bool measure(bench *b, const int *depths, int n_depths, double load_secon
     b->op_seconds = calloc((size_t)e->model->plan.n_ops, sizeof *b->op_seconds);
     if (!b->tokens || !b->op_seconds)
         return error_no_memory(b->err);
-    if (!e->backend->api->measure_bandwidth(e->backend, &b->bandwidth, b->err))
+    if (b->options->n_acceptances == 0 &&
+        !e->backend->api->measure_bandwidth(e->backend, &b->bandwidth, b->err))
         return false;
     bench_setup setup = {e->memory.backend, e->memory.device.description, load_seconds,
                          b->bandwidth, &e->memory};

@@ -10,7 +10,7 @@ typedef struct {
     const char *backend;
     const char *device;
     double load_seconds;
-    double bandwidth_bytes_per_second;
+    double bandwidth_bytes_per_second; /* 0 where only drafting is timed */
     const memory_plan *memory;
 } bench_setup;
 

@@ -145,6 +145,8 @@ static void on_setup(void *context, const bench_setup *setup)
     bench_report *report = context;
     progress_bar_end(&report->bar);
     report->bar.label = "prefill";
+    if (setup->bandwidth_bytes_per_second == 0)
+        return;
     snprintf(report->device, sizeof report->device, "%s: %s", setup->backend, setup->device);
     fprintf(stderr, "%s (%s) on %s; loaded in %.1f s; memory reads at %.1f GB/s\n",
             report->model->name, size_show(report->model->file->size_bytes).text, report->device,
