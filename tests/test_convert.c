@@ -275,8 +275,8 @@ static void bad_weights_are_refused(void **state)
     gguf_close(packed);
     packed = open_file(scratch_write("b.gguf", buffer_span(&bytes)));
     assert_refused(
-        RUN("convert", scratch_checkpoint("speck", packed, NULL, STYLE_DEEPSEEK), "--out", out), out,
-        "row 40 of blk.1.ffn_up_exps.weight");
+        RUN("convert", scratch_checkpoint("speck", packed, NULL, STYLE_DEEPSEEK), "--out", out),
+        out, "row 40 of blk.1.ffn_up_exps.weight");
     gguf_close(packed);
     buffer_free(&bytes);
     const char *speck = scratch_model("a.gguf", (synth_options){SYNTH_SPECK, .weights = SYNTH_F32});

@@ -82,7 +82,11 @@ static void perplexity_scores_every_token_once(void **state)
     scored = RUN("perplexity", "-m", path, "--text", "-", "--window", "11", "--max-windows", "2",
                  "--json");
     assert_true(reported(scored, "tokens") == 20);
-    assert_contains(RUN("perplexity", "-m", path, "--text", "/dev/null").log, "empty or too short");
+    assert_contains(RUN("perplexity", "-m", path, "--text", "/dev/null").log, "the text is empty");
+    const char *glm = scratch_model("glm.gguf", (synth_options){.shape = SYNTH_GLM_SPECK});
+    scored = RUN("perplexity", "-m", glm, "--text", "-", "--window", "11", "--max-windows", "2",
+                 "--json");
+    assert_true(reported(scored, "tokens") == 18); /* its prompts start with two tokens */
     engine_close(e);
     token_list_free(&whole.tokens);
     model_close(m);
@@ -120,7 +124,7 @@ static void assert_sums(const importance *im, const tensor *t, const double *sum
         assert_true(((const float *)entry->counts)[i] == (float)counts[i]);
 }
 
-enum { MAX_ROWS = 80, MAX_EXPERTS = 8 };
+enum { MAX_ROWS = 80, MAX_EXPERTS = 16 };
 
 /* The definition, one token at a time. */
 static void check_op(const importance *im, engine *e, const op *o, int n_rows, double tolerance)
@@ -138,15 +142,20 @@ static void check_op(const importance *im, engine *e, const op *o, int n_rows, d
                   (!is_routed || (engine_read_value(e, o->in[1], n_rows, ids, &err) &&
                                   engine_read_value(e, o->in[2], n_rows, weights, &err))),
               &err);
-    for (int use = 0; use < n_rows * n_used * (is_plain ? o->project.n_groups : 1); use++) {
-        const float *row = x + (size_t)(use / n_used) * width;
+    int n_groups = is_plain ? o->project.n_groups : 1;
+    if (is_plain) /* GLM's file has a matrix for each group */
+        first = gguf_find_tensor(engine_model(e)->file, first->name);
+    for (int use = 0; use < n_rows * n_used * n_groups; use++) {
+        const float *row = x + (size_t)(use / n_used) * (p->values[o->in[0]].width / n_groups);
+        if (is_plain)
+            ids[use] = use % (int)first->n_matrices;
         counts[ids[use]]++;
         for (int i = 0; i < width; i++)
             inputs[ids[use] * width + i] += row[i] * row[i];
         for (int64_t i = 0; !is_plain && i < first->n_rows; i++) {
             int64_t at = ids[use] * first->n_rows + i;
-            double gate = fminf(row_times(first, at, row), 10);
-            double up = fminf(fmaxf(row_times(o->ffn.up, at, row), -10), 10);
+            double gate = fminf(row_times(first, at, row), o->ffn.limit);
+            double up = fminf(fmaxf(row_times(o->ffn.up, at, row), -o->ffn.limit), o->ffn.limit);
             hidden[at] += pow((is_routed ? weights[use] : 1) * gate / (1 + exp(-gate)) * up, 2);
         }
     }

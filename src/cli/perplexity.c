@@ -38,7 +38,7 @@ static bool score_windows(engine *e, const text_windows *windows, scores *s, err
         s->window = text_window(windows, i, &n_tokens);
         append_request request = {.tokens = s->window,
                                   .n_tokens = n_tokens - 1,
-                                  .n_logits = n_tokens - 1,
+                                  .n_logits = n_tokens - windows->n_start,
                                   .on_logits = score_next_token,
                                   .context = s};
         sequence *q = sequence_open(e);
@@ -69,7 +69,8 @@ bool perplexity_command(const options *o, error *err)
     model *m = NULL;
     engine *e = NULL;
     text_windows windows = {0};
-    bool ok = startup_open_model(o, &m, err) && conversion_start_text(o, m, true, &windows, &e, err);
+    bool ok =
+        startup_open_model(o, &m, err) && conversion_start_text(o, m, true, &windows, &e, err);
     scores s = {.n_vocab = ok ? m->n_vocab : 0};
     ok = ok && score_windows(e, &windows, &s, err);
     if (ok)

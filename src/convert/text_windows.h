@@ -1,5 +1,5 @@
-/* A text's tokens, cut into windows that each run from an empty context. A window is the model's
- * start token and then the next tokens of the text; the last may be short. */
+/* A text's tokens, cut into windows that each run from an empty context. A window is what the
+ * model's prompts start with, and then the next tokens of the text; the last may be short. */
 #ifndef RORQUAL_CONVERT_TEXT_WINDOWS_H
 #define RORQUAL_CONVERT_TEXT_WINDOWS_H
 
@@ -9,6 +9,7 @@
 typedef struct {
     token_list tokens; /* all windows, back to back */
     int window_tokens; /* of the first */
+    int n_start;       /* tokens in each that are not the text's */
     int n_windows;
 } text_windows;
 
