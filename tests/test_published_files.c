@@ -46,11 +46,25 @@ static void the_dspark_file_has_the_published_size(void **state)
     gguf_close(file);
 }
 
+static void generated_files_can_hold_every_block_type(void **state)
+{
+    (void)state;
+    gguf *file = open_hollow((synth_options){SYNTH_MICRO, .weights = SYNTH_MIXED});
+    uint64_t found = 0;
+    for (int i = 0; i < file->n_tensors; i++)
+        found |= (uint64_t)1 << file->tensors[i].type;
+    for (uint32_t type = 0; type < 64; type++)
+        if (type_lookup(type) && type_lookup(type)->block_values > 1)
+            assert_true(found >> type & 1);
+    gguf_close(file);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(generated_files_have_the_published_tensors),
         cmocka_unit_test(the_dspark_file_has_the_published_size),
+        cmocka_unit_test(generated_files_can_hold_every_block_type),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -90,6 +90,16 @@ static void the_dialects_do_differ(void **state)
     model_close(m);
 }
 
+static void another_clamp_for_the_shared_expert_is_refused(void **state)
+{
+    (void)state;
+    synth_options options = {SYNTH_SPECK, .fault = FAULT_VALUE,
+                             .target = "deepseek4.swiglu_clamp_shexp", .number = 7,
+                             .dialect = DIALECT_BARE};
+    error err = refusal_of(write_model("faulty.gguf", options));
+    assert_contains(err.message, "swiglu_clamp_shexp is 7, not 10");
+}
+
 static void tensors_are_read_from_their_own_shard(void **state)
 {
     (void)state;
@@ -202,6 +212,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_dialect_gives_the_same_logits_whole_and_sharded),
         cmocka_unit_test(the_dialects_do_differ),
+        cmocka_unit_test(another_clamp_for_the_shared_expert_is_refused),
         cmocka_unit_test(tensors_are_read_from_their_own_shard),
         cmocka_unit_test(a_missing_shard_and_a_foreign_type_are_named_with_the_rest),
         cmocka_unit_test(absent_keys_are_not_blamed_for_absent_shards),

@@ -42,10 +42,10 @@ bool binder_finish(const binder *b, error *err)
 {
     if (b->n_problems == 0)
         return true;
+    bool says_what_to_do = problems_exist(&b->file->problems);
     error_format(err, ERR_BAD_MODEL,
-                 "%s is not a whole %s model that rorqual reads; download it again, or use another "
-                 "file:",
-                 b->file->path, b->architecture);
+                 "%s is not a whole %s model that rorqual reads%s:", b->file->path, b->architecture,
+                 says_what_to_do ? "" : "; download it again, or use another file");
     return problems_append(&b->problems, err);
 }
 
