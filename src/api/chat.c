@@ -174,6 +174,8 @@ static bool keep_reply(turn *t, const request_result *result, error *err)
         .n_drafted_tokens = result->n_drafted_tokens,
         .n_accepted_tokens = result->n_accepted_tokens,
     };
+    if (result->experts.n_needed > 0)
+        expert_stats_show(&result->experts, chat->reply.experts, sizeof chat->reply.experts);
     return conversation_add(&chat->conversation, &m, err);
 }
 
