@@ -1,5 +1,5 @@
 /* The mock's streams, events and graphs. Each stream works through its commands on a thread of its
- * own, so a kernel can wait for the host or for another stream. One lock guards all of it. */
+ * own, so the host can run ahead of it. One lock guards all of it. */
 #include "base/clock.h"
 
 #include <cuda_runtime_api.h>

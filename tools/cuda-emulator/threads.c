@@ -263,17 +263,6 @@ void emu_run(emu_core *c, const emu_launch *launch)
     running_name = NULL;
 }
 
-void emu_sleep(void)
-{
-    emu_core *mine = core;
-    emu_place place = emu_here;
-    pthread_mutex_unlock(&device);
-    nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
-    pthread_mutex_lock(&device);
-    core = mine;
-    emu_here = place;
-}
-
 void emu_copy_async(void *to, const void *from, size_t size_bytes)
 {
     fiber *f = core->fiber;

@@ -110,7 +110,6 @@ __forceinline__ T __dp4a(T a, T b, T sum)
 #define __ldcg(address) (*(address))
 #define __threadfence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define __threadfence_system() __threadfence()
-#define __nanosleep(ns) ((void)(ns), emu_sleep())
 #define atomicAdd(address, x) __atomic_fetch_add(address, x, __ATOMIC_RELAXED)
 #define atomicCAS(address, old, x) __sync_val_compare_and_swap(address, old, x)
 #define atomicOr(address, x) __atomic_fetch_or(address, x, __ATOMIC_RELAXED)
@@ -149,26 +148,34 @@ __forceinline__ Offer emu_exchange(Offer mine, unsigned mask = ~0U)
     return mine;
 }
 
+/* What a lane that has left would have given is all ones. */
 template <typename T>
-struct Shuffle {
-    static void combine(Shuffle *const lanes[])
+struct Shared {
+    static void combine(Shared *const lanes[])
     {
         for (int i = 0; i < EMU_LANES; i++)
-            if (lanes[i] && lanes[lanes[i]->source])
-                lanes[i]->taken = lanes[lanes[i]->source]->given;
-            else if (lanes[i])
-                memset(&lanes[i]->taken, 0xff, sizeof(T));
+            if (lanes[i])
+                all[i] = lanes[i]->x;
+            else
+                memset(&all[i], 0xff, sizeof(T));
     }
 
-    T given;
-    unsigned source;
-    T taken;
+    static inline T all[EMU_LANES];
+    T x;
 };
+
+/* Valid until the lane next waits. */
+template <typename T>
+__forceinline__ const T *emu_all_lanes(T x, unsigned mask = ~0U)
+{
+    emu_exchange(Shared<T>{x}, mask);
+    return Shared<T>::all;
+}
 
 template <typename T>
 __forceinline__ T __shfl_sync(unsigned mask, T x, unsigned lane)
 {
-    return emu_exchange(Shuffle<T>{x, lane % EMU_LANES}, mask).taken;
+    return emu_all_lanes(x, mask)[lane % EMU_LANES];
 }
 
 #define EMU_LANE (threadIdx.x % EMU_LANES)

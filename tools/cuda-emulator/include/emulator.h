@@ -63,9 +63,6 @@ void emu_meet(emu_combine *combine, void *offer);
 /* With `n_threads` 0, it waits for all that have not left the kernel. */
 void emu_barrier(int id, int n_threads);
 
-/* Lets the kernels of other streams run. The block's other threads do not. */
-void emu_sleep(void);
-
 /* A copy happens only when it is waited for. */
 void emu_copy_async(void *to, const void *from, size_t size_bytes);
 void emu_copies_commit(void);

@@ -97,69 +97,6 @@ DEVICE int warp_id()
     return threadIdx.x >> 5;
 }
 
-/* ---- Reductions, each in a fixed order ---- */
-
-template <int LANES = 32>
-DEVICE float lanes_sum(float x)
-{
-#pragma unroll
-    for (int distance = LANES / 2; distance; distance /= 2)
-        x += __shfl_xor_sync(ALL_LANES, x, distance);
-    return x;
-}
-
-template <int LANES = 32, typename T>
-DEVICE T lanes_max(T x)
-{
-#pragma unroll
-    for (int distance = LANES / 2; distance; distance /= 2)
-        x = max(x, __shfl_xor_sync(ALL_LANES, x, distance));
-    return x;
-}
-
-/* Lane 4g + t returns the sum of x[t] over those four lanes. */
-DEVICE float quad_sums(const float x[4])
-{
-    bool odd = lane_id() & 1, upper = lane_id() & 2;
-    float low = (odd ? x[1] : x[0]) + __shfl_xor_sync(ALL_LANES, odd ? x[0] : x[1], 1);
-    float high = (odd ? x[3] : x[2]) + __shfl_xor_sync(ALL_LANES, odd ? x[2] : x[3], 1);
-    return (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, 2);
-}
-
-/* Once in a kernel. */
-DEVICE float block_sum(float x)
-{
-    __shared__ float sums[32];
-    x = lanes_sum(x);
-    if (lane_id() == 0)
-        sums[warp_id()] = x;
-    __syncthreads();
-    return lanes_sum(lane_id() < blockDim.x / 32 ? sums[lane_id()] : 0.0F);
-}
-
-/* The sum over the threads before this one. A barrier must come between two calls. */
-DEVICE int block_prefix(int x)
-{
-    __shared__ int sums[32];
-    int through = x;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        int below = __shfl_up_sync(ALL_LANES, through, distance);
-        through += lane_id() >= distance ? below : 0;
-    }
-    if (lane_id() == 31)
-        sums[warp_id()] = through;
-    __syncthreads();
-    return through - x + __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? sums[lane_id()] : 0);
-}
-
-/* Unsigned, in the order of the floats, with -0 equal to 0. */
-DEVICE uint32_t sort_key(float x)
-{
-    uint32_t bits = __float_as_uint(x + 0.0F);
-    return bits ^ (bits >> 31 ? 0xffffffffU : 0x80000000U);
-}
-
 /* ---- Arithmetic ---- */
 
 DEVICE float4 operator+(float4 a, float4 b)
@@ -351,3 +288,66 @@ DEVICE uint8_t *paged_row(const device_row &row, const paged_cache &cache, int i
 #else
 #include <warp_emulated.cuh>
 #endif
+
+/* ---- Reductions, each in a fixed order ---- */
+
+template <int LANES = 32>
+DEVICE float lanes_sum(float x)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance; distance /= 2)
+        x += __shfl_xor_sync(ALL_LANES, x, distance);
+    return x;
+}
+
+template <int LANES = 32, typename T>
+DEVICE T lanes_max(T x)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance; distance /= 2)
+        x = max(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    return x;
+}
+
+/* Lane 4g + t returns the sum of x[t] over those four lanes. */
+DEVICE float quad_sums(const float x[4])
+{
+    bool odd = lane_id() & 1, upper = lane_id() & 2;
+    float low = (odd ? x[1] : x[0]) + __shfl_xor_sync(ALL_LANES, odd ? x[0] : x[1], 1);
+    float high = (odd ? x[3] : x[2]) + __shfl_xor_sync(ALL_LANES, odd ? x[2] : x[3], 1);
+    return (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, 2);
+}
+
+/* Once in a kernel. */
+DEVICE float block_sum(float x)
+{
+    __shared__ float sums[32];
+    x = lanes_sum(x);
+    if (lane_id() == 0)
+        sums[warp_id()] = x;
+    __syncthreads();
+    return lanes_sum(lane_id() < blockDim.x / 32 ? sums[lane_id()] : 0.0F);
+}
+
+/* The sum over the threads before this one. A barrier must come between two calls. */
+DEVICE int block_prefix(int x)
+{
+    __shared__ int sums[32];
+    int through = x;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        int below = __shfl_up_sync(ALL_LANES, through, distance);
+        through += lane_id() >= distance ? below : 0;
+    }
+    if (lane_id() == 31)
+        sums[warp_id()] = through;
+    __syncthreads();
+    return through - x + __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? sums[lane_id()] : 0);
+}
+
+/* Unsigned, in the order of the floats, with -0 equal to 0. */
+DEVICE uint32_t sort_key(float x)
+{
+    uint32_t bits = __float_as_uint(x + 0.0F);
+    return bits ^ (bits >> 31 ? 0xffffffffU : 0x80000000U);
+}

@@ -5,9 +5,9 @@
 
 constexpr int ROWS = VECTOR_BATCH_ROWS;
 constexpr int FIXED_SHARED_BYTES = 14 << 10; /* inputs, sums, barriers and the driver's own */
-/* On a multiprocessor. MXFP4 needs more registers than three blocks leave. */
+/* On a multiprocessor. The 4-bit integer forms need more registers than three blocks leave. */
 template <typename Type>
-constexpr int MOST_BLOCKS_TOGETHER = std::is_same_v<Type, MXFP4> ? 2 : 3;
+constexpr int MOST_BLOCKS_TOGETHER = Type::TILE_BYTES == MXFP4::TILE_BYTES ? 2 : 3;
 constexpr int MOST_PASSES = 32; /* of a block: each lane holds one */
 static_assert(ROWS == 2 && DECODE_ROWS * MAX_EXPERTS_USED <= 256, "a pass is packed in a word");
 
@@ -68,10 +68,10 @@ struct ExpertStrips {
 };
 
 /* Walks the input rows a tile ahead of the products; a lane holds 8 values of each row. */
-class InputReader
+class InputRows
 {
   public:
-    DEVICE InputReader(const product_args &a, const Passes &passes, int first_column, int n_tiles)
+    DEVICE InputRows(const product_args &a, const Passes &passes, int first_column, int n_tiles)
         : a(a), passes(passes), first_column(first_column), n_tiles(n_tiles)
     {
     }
@@ -113,8 +113,8 @@ struct HalfProduct {
 
     static DEVICE void fill_table(uint4 *) {}
 
-    DEVICE void add_tile(WeightRing<Type> &ring, ExpertStrips<Type> &strips, InputReader &input,
-                         int, uint4 staged[ROWS][32], const uint4 *)
+    DEVICE void add_tile(WeightRing<Type> &ring, ExpertStrips<Type> &strips, InputRows &input, int,
+                         uint4 staged[ROWS][32], const uint4 *)
     {
         staged[0][lane_id()] = input.values[0];
         staged[1][lane_id()] = input.values[1];
@@ -143,7 +143,7 @@ struct HalfProduct {
 
 template <typename Type>
 struct IntegerProduct : IntegerTile<Type> {
-    DEVICE void add_tile(WeightRing<Type> &ring, ExpertStrips<Type> &strips, InputReader &input,
+    DEVICE void add_tile(WeightRing<Type> &ring, ExpertStrips<Type> &strips, InputRows &input,
                          int n_rows, uint4 staged[ROWS][32], const uint4 *table)
     {
         float scales[ROWS];
@@ -187,7 +187,7 @@ static __global__ void __launch_bounds__(PRODUCT_THREADS, MOST_BLOCKS_TOGETHER<T
     if (!a.lists_settled)
         turn.begin();
     Passes passes(a.lists);
-    InputReader input(a, passes, share.first_column(), share.n_tiles);
+    InputRows input(a, passes, share.first_column(), share.n_tiles);
     if (!a.lists_settled)
         input.load();
     ExpertStrips<Type> strips = {passes, share.strips<Type>(), a.expert_bytes};

@@ -28,20 +28,32 @@ DEVICE uint32_t and_xor(uint32_t a, uint32_t mask, uint32_t bits)
 #endif
 }
 
-/* As __byte_perm(), but selectors are not masked: one with its top bit set gives the sign of the
- * byte that it picks, in all eight bits. */
-template <uint32_t HIGH>
-DEVICE uint32_t pick_bytes(uint32_t low, uint32_t selectors)
+/* __byte_perm() for selectors below 8, which it would spend an instruction on masking. */
+DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selectors)
 {
 #ifdef HAS_PTX
     uint32_t out;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "n"(HIGH), "r"(selectors));
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selectors));
     return out;
 #else
-    uint32_t bytes = __byte_perm(low, HIGH, selectors);
-    uint32_t wants_sign = __byte_perm(0, ~0U, selectors >> 1 & 0x4444);
-    return (bytes & ~wants_sign) | ((bytes >> 7 & 0x01010101) * 255 & wants_sign);
+    return __byte_perm(low, high, selectors);
 #endif
+}
+
+/* The same for bytes below 128, where a selector from 8 up gives zero. */
+DEVICE uint32_t pick_or_zero(uint32_t low, uint32_t high, uint32_t selectors)
+{
+#ifdef HAS_PTX
+    return pick_bytes(low, high, selectors);
+#else
+    return __byte_perm(low, high, selectors) & __byte_perm(~0U, 0, selectors >> 1 & 0x4444);
+#endif
+}
+
+/* threadIdx.z is zero, but a plain constant would be loaded anew for each use. */
+DEVICE uint32_t in_register(uint32_t constant)
+{
+    return constant + threadIdx.z;
 }
 
 /* The larger size in each half, where NaN is the largest. */

@@ -1,31 +1,63 @@
-/* IQ2_XXS, Q2_K and MXFP4 times one or two rows, on the integer tensor cores. Decoding them to half
+/* The narrow types times one or two rows, on the integer tensor cores. Decoding them to half
  * floats takes longer than an H200 takes to read them; as bytes they need fewer instructions.
  *
  * So few rows leave the tensor core's 8 columns free for something else. Column 2t + p is zero but
  * for block t of the slab, where it holds part p of the input as a 14-bit integer. Lane 4g + t then
- * gets the exact sums of its own block, and applies that block's scale itself. */
+ * gets the exact sums of its own block, and applies that block's scale itself. The portable
+ * kernels get the same sums from dot products within the lane. */
 #pragma once
 
-#include "tiles.cuh"
+#include "byte_tiles.cuh"
 
 #include <type_traits>
 
 template <typename Type>
-constexpr bool HAS_INTEGER_FORM =
-    std::is_same_v<Type, IQ2_XXS> || std::is_same_v<Type, Q2_K> || std::is_same_v<Type, MXFP4>;
+constexpr bool HAS_INTEGER_FORM = Type::TILE_BYTES < Q4_K::TILE_BYTES;
+
+DEVICE uint2 low_bytes(const uint32_t pairs[4])
+{
+    return {__byte_perm(pairs[0], pairs[1], 0x6420), __byte_perm(pairs[2], pairs[3], 0x6420)};
+}
 
 /* decode() gives a quarter as two words of bytes, and in_order() puts the low bytes of four
  * pairs of inputs in the same order. factors() gives
  * what the sum of a group of quarters is multiplied by, and what the sum of its inputs is. */
 template <typename Type>
-struct IntegerTile;
+struct IntegerTile {
+    using Coding = typename Type::Coding;
+    static constexpr int GROUP_QUARTERS = Coding::Scales::RUN / 8;
+    static constexpr bool HAS_MINIMUM = false;
+    static constexpr int TABLE_BYTES = Type::TABLE_BYTES;
+
+    static DEVICE uint2 in_order(const uint32_t pairs[4])
+    {
+        return low_bytes(pairs);
+    }
+
+    static DEVICE void fill_table(uint4 *table)
+    {
+        Coding::template fill_table<false>(table);
+    }
+
+    static DEVICE void decode(const typename Type::Head &head, int row, int quarter,
+                              const uint4 *table, uint32_t out[2])
+    {
+        Type::template bytes<false>(head, row, quarter, table, out);
+    }
+
+    static DEVICE float2 factors(const typename Type::Head &head, int row, int group)
+    {
+        half2 scale = half_of_row(Type::factors(head, group, head.units), row);
+        return {__low2float(scale) * (1.0F / (1 << Coding::SHIFT)), 0};
+    }
+};
 
 template <>
 struct IntegerTile<IQ2_XXS> {
     static constexpr int GROUP_QUARTERS = 4;
     static constexpr bool HAS_MINIMUM = false;
     /* Each grid entry as eight selectors of a byte permute, with a copy for each lane's bank. */
-    static constexpr int TABLE_BYTES = 256 * 32 * 4;
+    static constexpr int TABLE_BYTES = IQ2_XXS::TABLE_BYTES;
 
     /* The even columns, then the odd ones. */
     static DEVICE uint2 in_order(const uint32_t pairs[4])
@@ -37,7 +69,7 @@ struct IntegerTile<IQ2_XXS> {
 
     static DEVICE void fill_table(uint4 *table)
     {
-        uint2 magnitudes = at<uint2>(iq2_grid, threadIdx.x);
+        uint2 magnitudes = at<uint2>(iq2_xxs_entries, threadIdx.x);
         uint32_t selectors = 0;
 #pragma unroll
         for (int i = 0; i < 8; i++) { /* 8, 25 and 43 have 0, 1 and 2 above their low four bits */
@@ -45,8 +77,8 @@ struct IntegerTile<IQ2_XXS> {
             selectors |= ((k < 4 ? magnitudes.x : magnitudes.y) >> (k % 4 * 8 + 4) & 3) << 4 * i;
         }
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            table[8 * threadIdx.x + (threadIdx.x + i) % 8] = {selectors, selectors, selectors,
+        for (int i = 0, n = TABLE_ROW_BYTES / 16; i < n; i++)
+            table[n * threadIdx.x + (threadIdx.x + i) % n] = {selectors, selectors, selectors,
                                                               selectors};
     }
 
@@ -54,8 +86,8 @@ struct IntegerTile<IQ2_XXS> {
                               uint32_t out[2])
     {
         uint32_t signs = IQ2_XXS::signs(head, row);
-        uint32_t selectors = at<uint32_t>(
-            &at<uint8_t>(table, IQ2_XXS::table_offset(head, row, quarter, 4 * lane_id())));
+        uint32_t selectors = at<uint32_t>(&at<uint8_t>(
+            table, IQ2_XXS::table_offset(head, row, quarter, 4 * lane_id() % TABLE_ROW_BYTES)));
         selectors =
             and_or(quarter == 3 ? signs >> 1 : signs << (2 - quarter), 0x44444444, selectors);
         /* 8, 25 and 43, then their negatives. The lane in the unused byte keeps them in a register,
@@ -63,7 +95,7 @@ struct IntegerTile<IQ2_XXS> {
         uint32_t positives = 0x2b1908 + (threadIdx.x << 24);
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            out[i] = pick_bytes<0xd5e7f8>(positives, selectors >> 16 * i);
+            out[i] = pick_bytes(positives, 0xd5e7f8, selectors >> 16 * i);
     }
 
     static DEVICE float2 factors(const IQ2_XXS::Head &head, int row, int)
@@ -112,16 +144,14 @@ struct IntegerTile<MXFP4> {
 
     static DEVICE uint2 in_order(const uint32_t pairs[4])
     {
-        return {__byte_perm(pairs[0], pairs[1], 0x6420), __byte_perm(pairs[2], pairs[3], 0x6420)};
+        return low_bytes(pairs);
     }
 
     static DEVICE void fill_table(uint4 *) {}
 
-    /* A selector with its top bit set gives the sign of a byte, here zero. */
     static DEVICE uint32_t positive_parts(uint32_t codes)
     {
-        /* threadIdx.z is zero, but a constant would be loaded anew for each use. */
-        return pick_bytes<0x0c080604>(0x03020100 + threadIdx.z, codes);
+        return pick_or_zero(in_register(0x03020100), 0x0c080604, codes);
     }
 
     static DEVICE void decode(const MXFP4::Head &head, int row, int quarter, const uint4 *,
@@ -171,6 +201,19 @@ DEVICE float stage_integers(const uint4 &halves, uint4 *staged)
     return exponent == 31 ? NAN : __uint_as_float((exponent + 100) << 23);
 }
 
+#ifdef RORQUAL_PORTABLE_KERNELS
+using QuarterInput = uint4; /* both parts of the lane's own block */
+
+DEVICE void mma_bytes(int sums[4], const uint32_t upper[2], const uint32_t lower[2], uint4 x)
+{
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        sums[i / 2] = dot_bytes((i < 4 ? upper : lower)[i % 2], word_of(x, i % 4), sums[i / 2]);
+}
+#else
+using QuarterInput = uint2;
+#endif
+
 DEVICE float join_bytes(const int *sums)
 {
     return 128 * sums[0] + sums[1];
@@ -178,8 +221,8 @@ DEVICE float join_bytes(const int *sums)
 
 /* Adds one group of quarters of both strips to sums[input row][2 * strip + weight row]. */
 template <typename Type, int ROWS>
-DEVICE void add_integer_group(const typename Type::Head heads[2], int group, const uint2 x[][4],
-                              const uint4 *table, float sums[][4])
+DEVICE void add_integer_group(const typename Type::Head heads[2], int group,
+                              const QuarterInput x[][4], const uint4 *table, float sums[][4])
 {
     using Form = IntegerTile<Type>;
     const uint32_t ones[] = {0x01010101, 0x01010101};
@@ -214,12 +257,19 @@ DEVICE void add_integer_tile(const uint8_t *const tiles[2], const uint4 staged[]
                              const float *scales, const uint4 *table, float sums[][4])
 {
     float tile_sums[ROWS][4] = {};
-    uint4 x[ROWS][2] = {};
+    [[maybe_unused]] uint4 x[ROWS][2] = {};
 #pragma unroll
     for (int slab = 0; slab < 2; slab++) {
         typename Type::Head heads[] = {Type::load_head(tiles[0], slab, lane_id()),
                                        Type::load_head(tiles[1], slab, lane_id())};
-        uint2 quarters[ROWS][4];
+        QuarterInput quarters[ROWS][4];
+#ifdef RORQUAL_PORTABLE_KERNELS
+#pragma unroll
+        for (int i = 0; i < 4 * ROWS; i++) {
+            const uint2 *parts = &at<uint2>(staged[i / 4], 32 * slab + lane_id() % 4 * 8 + i % 4);
+            quarters[i / 4][i % 4] = {parts[0].x, parts[0].y, parts[4].x, parts[4].y};
+        }
+#else
 #pragma unroll
         for (int i = 0; i < 2 * ROWS; i++) {
             uint4 &v = x[i / 2][i % 2];
@@ -228,6 +278,7 @@ DEVICE void add_integer_tile(const uint8_t *const tiles[2], const uint4 staged[]
             quarters[i / 2][i % 2 * 2] = {v.x, v.y};
             quarters[i / 2][i % 2 * 2 + 1] = {v.z, v.w};
         }
+#endif
 #pragma unroll
         for (int group = 0; group < 4 / IntegerTile<Type>::GROUP_QUARTERS; group++)
             add_integer_group<Type, ROWS>(heads, group, quarters, table, tile_sums);

@@ -7,6 +7,8 @@
 constexpr int HALF_ROWS = PRODUCT_WARPS * STRIP_ROWS;
 constexpr int STAGES = 3;
 constexpr int SUM_STRIDE = 2 * HALF_ROWS + 4; /* padded against bank conflicts */
+/* The sums of this many rows are written out early, so that those of the rest fit. */
+constexpr int EARLY_ROWS = PORTABLE ? PANEL_ROWS / 2 : 0;
 /* Blocks that run at the same time cover this many passes, so both operands stay in L2. */
 constexpr int PASSES_TOGETHER = 8;
 
@@ -45,10 +47,40 @@ class StripReader
     typename Type::Codes codes[4];
 };
 
-/* Leaves the sums in `shared`, as [row][SUM_STRIDE]. */
-template <typename Type, int PANELS>
+/* Neighbouring threads write neighbouring places, whichever columns those hold. */
+DEVICE void write_out(int n_rows, const Unit &unit, const int *out_rows, const float *scales,
+                      const float *sums)
+{
+    const device_rows out = unit.part.out;
+    int n_pairs = unit.part.up_tiles ? HALF_ROWS / 2 : HALF_ROWS;
+    int pair = threadIdx.x & (n_pairs - 1);
+    int offset =
+        out.format == ROWS_MATRIX ? pair / 64 * 128 + pair % 4 * 32 + pair % 64 / 4 * 2 : 2 * pair;
+    int column = unit.first + offset;
+    if (column >= unit.end)
+        return;
+#pragma unroll 4
+    for (int row = threadIdx.x / n_pairs; row < n_rows; row += PRODUCT_THREADS / n_pairs) {
+        const float *from = sums + row * SUM_STRIDE + offset;
+        float2 sum = at<float2>(from);
+        float2 second = unit.part.up_tiles ? at<float2>(from + HALF_ROWS) : float2{};
+        int out_row = out_rows[row];
+        float first = scales[row] * unit.finish(out_row, column, sum.x, second.x);
+        if (out.width % 2 == 0) {
+            store2(out, out_row, column,
+                   {first, scales[row] * unit.finish(out_row, column + 1, sum.y, second.y)});
+        } else { /* only plain products have odd widths */
+            store1(out, out_row, column, first);
+            if (column + 1 < unit.end)
+                store1(out, out_row, column + 1, sum.y);
+        }
+    }
+}
+
+/* Leaves the sums in `shared`, as [row][SUM_STRIDE], and calls write_early() for the early ones. */
+template <typename Type, int PANELS, typename Write>
 DEVICE void multiply(const product_args &a, const Pass &pass, const Unit &unit, const int *in_rows,
-                     uint8_t *shared)
+                     uint8_t *shared, Write write_early)
 {
     constexpr int STAGE_BYTES = PANELS * PANEL_BYTES;
     uint4 *table = reinterpret_cast<uint4 *>(shared + STAGES * STAGE_BYTES);
@@ -112,41 +144,23 @@ DEVICE void multiply(const product_args &a, const Pass &pass, const Unit &unit, 
     float *mine = &at<float>(shared, 2 * (lane_id() % 4) * SUM_STRIDE + STRIP_ROWS * warp_id() +
                                          lane_id() / 4);
 #pragma unroll
-    for (int i = 0; i < 2 * PANELS; i++) {
-        products_settle(sums[i % 2][i / 2]);
+    for (int round = EARLY_ROWS ? 0 : 1; round < 2; round++) {
 #pragma unroll
-        for (int j = 0; j < 32; j++)
-            mine[(i / 2 * PANEL_ROWS + j / 4 * 8 + j % 2) * SUM_STRIDE + i % 2 * HALF_ROWS +
-                 j / 2 % 2 * 8] = sums[i % 2][i / 2].values[j];
-    }
-}
-
-/* Neighbouring threads write neighbouring places, whichever columns those hold. */
-DEVICE void write_out(const Pass &pass, const Unit &unit, const int *out_rows, const float *scales,
-                      const float *sums)
-{
-    const device_rows out = unit.part.out;
-    int n_pairs = unit.part.up_tiles ? HALF_ROWS / 2 : HALF_ROWS;
-    int pair = threadIdx.x & (n_pairs - 1);
-    int offset =
-        out.format == ROWS_MATRIX ? pair / 64 * 128 + pair % 4 * 32 + pair % 64 / 4 * 2 : 2 * pair;
-    int column = unit.first + offset;
-    if (column >= unit.end)
-        return;
-#pragma unroll 4
-    for (int row = threadIdx.x / n_pairs; row < pass.n_rows; row += PRODUCT_THREADS / n_pairs) {
-        const float *from = sums + row * SUM_STRIDE + offset;
-        float2 sum = at<float2>(from);
-        float2 second = unit.part.up_tiles ? at<float2>(from + HALF_ROWS) : float2{};
-        int out_row = out_rows[row];
-        float first = scales[row] * unit.finish(out_row, column, sum.x, second.x);
-        if (out.width % 2 == 0) {
-            store2(out, out_row, column,
-                   {first, scales[row] * unit.finish(out_row, column + 1, sum.y, second.y)});
-        } else { /* only plain products have odd widths */
-            store1(out, out_row, column, first);
-            if (column + 1 < unit.end)
-                store1(out, out_row, column + 1, sum.y);
+        for (int i = 0; i < 2 * PANELS; i++) {
+            if (round == 0 || !EARLY_ROWS)
+                products_settle(sums[i % 2][i / 2]);
+#pragma unroll
+            for (int j = 0; j < 32; j++) {
+                int row = i / 2 * PANEL_ROWS + j / 4 * 8 + j % 2;
+                if ((row >= EARLY_ROWS) == round)
+                    mine[(row - round * EARLY_ROWS) * SUM_STRIDE + i % 2 * HALF_ROWS +
+                         j / 2 % 2 * 8] = sums[i % 2][i / 2].values[j];
+            }
+        }
+        if (round == 0) {
+            __syncthreads();
+            write_early();
+            __syncthreads();
         }
     }
 }
@@ -172,12 +186,16 @@ static __global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul(KERNEL_ARGS(
         scales[threadIdx.x] = a.choice_weights ? a.choice_weights[out_row] : 1;
     }
     uint8_t *shared = align_panels(dynamic_shared());
+    const float *sums = reinterpret_cast<float *>(shared);
+    auto write_early = [&] {
+        write_out(min(pass.n_rows, EARLY_ROWS), unit, out_rows, scales, sums);
+    };
     if (MOST_PANELS > 1 && pass.n_rows > PANEL_ROWS)
-        multiply<Type, MOST_PANELS>(a, pass, unit, in_rows, shared);
+        multiply<Type, MOST_PANELS>(a, pass, unit, in_rows, shared, write_early);
     else
-        multiply<Type, 1>(a, pass, unit, in_rows, shared);
+        multiply<Type, 1>(a, pass, unit, in_rows, shared, write_early);
     __syncthreads();
-    write_out(pass, unit, out_rows, scales, reinterpret_cast<float *>(shared));
+    write_out(pass.n_rows - EARLY_ROWS, unit, out_rows + EARLY_ROWS, scales + EARLY_ROWS, sums);
 }
 
 int matmul_batch_rows(const gpu_traits *gpu)
@@ -194,7 +212,7 @@ kernel_launch matmul_kernel(product_args *a, int max_rows, const gpu_traits *gpu
     dim3 grid(MIN_OF(n_passes, PASSES_TOGETHER), a->n_units, DIV_UP(n_passes, PASSES_TOGETHER));
     return for_type(a->parts[0].type, [&](auto t) {
         int loop_bytes = STAGES * n_rows / PANEL_ROWS * PANEL_BYTES + t.TABLE_BYTES;
-        int sum_bytes = n_rows * SUM_STRIDE * (int)sizeof(float);
+        int sum_bytes = (n_rows - EARLY_ROWS) * SUM_STRIDE * (int)sizeof(float);
         return launch_of(matmul<decltype(t)>, grid, PRODUCT_THREADS,
                          MAX_OF(loop_bytes, sum_bytes) + PANEL_ALIGNMENT);
     });

@@ -8,11 +8,11 @@ constexpr int SUM_STRIDE = PAIR_ROWS + 4;
 
 /* The input rows as right operands, loaded a slab ahead: L2 is slow while the weights stream. */
 template <int OCTETS>
-class InputReader
+class InputFragments
 {
   public:
     /* Lane i gives the index of row i. */
-    DEVICE InputReader(const device_rows &in, int lane_row, int first_column)
+    DEVICE InputFragments(const device_rows &in, int lane_row, int first_column)
     {
 #pragma unroll
         for (int o = 0; o < OCTETS; o++) {
@@ -53,7 +53,7 @@ DEVICE void multiply(const product_args &a, const WarpShare &share, const Turn &
         __syncthreads();
     }
     int lane_row = pass.out_row(a, lane_id());
-    InputReader<OCTETS> input(a.in, lane_row, share.first_column());
+    InputFragments<OCTETS> input(a.in, lane_row, share.first_column());
     turn.begin();
 
     input.load(0);
@@ -114,7 +114,8 @@ kernel_launch matvec_kernel(product_args *a, int max_rows, const gpu_traits *)
     a->n_stages = 2;
     return for_type(a->parts[0].type, [&](auto t) {
         using Type = decltype(t);
-        a->ring_bytes = a->n_stages * WeightRing<Type>::STAGE_BYTES;
+        int sum_bytes = DECODE_ROWS * SUM_STRIDE * sizeof(float);
+        a->ring_bytes = MAX_OF(a->n_stages * WeightRing<Type>::STAGE_BYTES, sum_bytes);
         return launch_of(max_rows > 8 ? matvec<Type, 2> : matvec<Type, 1>,
                          dim3(n_blocks, DIV_UP(max_rows, 16)), PRODUCT_THREADS,
                          Type::TABLE_BYTES + PRODUCT_WARPS * a->ring_bytes);

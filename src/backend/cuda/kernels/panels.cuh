@@ -1,5 +1,5 @@
 /* Multiplies fragments in registers by rows in shared memory: with wgmma on Hopper, and with the
- * same layouts through mma elsewhere.
+ * same layouts through mma or AMD's WMMA elsewhere.
  *
  * A panel is 64 rows of one slab, as two halves of 64 columns. Within each 128-byte line the
  * 16-byte pieces are swizzled by the row, as wgmma wants and as keeps ldmatrix free of conflicts.
@@ -23,7 +23,8 @@ DEVICE uint32_t panel_offset(int row, int piece)
     return piece / 8 * (PANEL_BYTES / 2) + 128 * row + 16 * ((piece ^ row) % 8);
 }
 
-/* A warp's 16 x 64 sums: values 4n to 4n + 3 are those of mma() for the panel's rows from 8n on. */
+/* A warp's 16 x 64 sums. After products_settle(), values 4n to 4n + 3 are those of mma() for the
+ * panel's rows from 8n on. */
 struct PanelSums {
     float values[32];
 };
@@ -98,12 +99,68 @@ constexpr int MOST_PANELS = 1; /* most other cards have 99 KB of shared memory *
 DEVICE void panels_publish() {}
 DEVICE void products_begin() {}
 DEVICE void products_commit() {}
-DEVICE void products_settle(PanelSums &) {}
 
 template <int STILL_PENDING>
 DEVICE void products_wait()
 {
 }
+
+#ifdef RORQUAL_PORTABLE_KERNELS
+
+/* WMMA takes the panel's rows on the left, straight from shared memory, and in an order that leaves
+ * in each lane the sums of two lanes of mma(). The weights change lanes once for all 64 rows. */
+DEVICE void panel_multiply(PanelSums &first, PanelSums &second, const Fragments a[2],
+                           uint32_t panel, int quarter)
+{
+    int lane = lane_id() % 16;
+    int row = lane / 4 % 2 * 8 + lane % 2 * 4 + lane / 8 * 2 + lane / 2 % 2;
+#pragma unroll
+    for (int step = 0; step < 2; step++) {
+        Words<8> weights[2];
+#pragma unroll
+        for (int strip = 0; strip < 2; strip++) {
+            const uint32_t *mine = a[strip].steps[step];
+            Words<4> parts[4];
+            gather(Words<4>{{mine[0], mine[1], mine[2], mine[3]}}, lane % 8 * 4, parts);
+#pragma unroll
+            for (int k = 0; k < 8; k++)
+                weights[strip].at[k] =
+                    lane < 8 ? parts[k % 4].at[k / 4 * 2] : parts[k % 4].at[k / 4 * 2 + 1];
+        }
+#pragma unroll
+        for (int n = 0; n < PANEL_ROWS / 16; n++) {
+            uint32_t address = panel + 16 * 128 * n;
+            uint4 low = at_shared<uint4>(address + panel_offset(row, 4 * quarter + 2 * step));
+            uint4 high = at_shared<uint4>(address + panel_offset(row, 4 * quarter + 2 * step + 1));
+            Words<8> x = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+            wmma(first.values + 8 * n, x, weights[0]);
+            wmma(second.values + 8 * n, x, weights[1]);
+        }
+    }
+}
+
+DEVICE void products_settle(PanelSums &sums)
+{
+    int g = lane_id() / 4, t = lane_id() % 4;
+#pragma unroll
+    for (int n = 0; n < PANEL_ROWS / 16; n++) {
+        float *values = sums.values + 8 * n;
+        Words<8> mine, rows[2];
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            mine.at[i] = __float_as_uint(values[i]);
+        gather<8>(mine, t / 2 * 16 + g, rows);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const uint32_t *from = rows[i / 2 % 2].at + i / 4 * 2 + i % 2;
+            values[i] = __uint_as_float(t % 2 ? from[4] : from[0]);
+        }
+    }
+}
+
+#else
+
+DEVICE void products_settle(PanelSums &) {}
 
 DEVICE void panel_multiply(PanelSums &first, PanelSums &second, const Fragments a[2],
                            uint32_t panel, int quarter)
@@ -119,4 +176,5 @@ DEVICE void panel_multiply(PanelSums &first, PanelSums &second, const Fragments 
     }
 }
 
+#endif
 #endif

@@ -1,7 +1,7 @@
 /* What the vector and the matrix kernels share: which rows and which weights a block multiplies. */
 #pragma once
 
-#include "tiles.cuh"
+#include "byte_tiles.cuh"
 
 constexpr int PRODUCT_WARPS = 8;
 constexpr int PRODUCT_THREADS = 32 * PRODUCT_WARPS;

@@ -1,23 +1,24 @@
 /* Turns a file's rows into tiles. */
-#include "tiles.cuh"
+#include "byte_tiles.cuh"
 
-static __device__ const uint8_t zeros[TILE_COLUMNS * sizeof(float)] __align__(16) = {};
+static __device__ const uint8_t zeros[32 * sizeof(float)] __align__(4) = {};
 
-/* A warp for each slab. */
+/* A warp for each slab. Only types with short blocks have rows that need padding. */
 template <typename Type>
 static __global__ void repack(KERNEL_ARGS(repack_args) a)
 {
     int n_tiles = DIV_UP(a.n_columns, TILE_COLUMNS);
-    int strip = blockIdx.x / n_tiles, first_column = blockIdx.x % n_tiles * TILE_COLUMNS;
-    bool is_padding = first_column + SLAB_COLUMNS * warp_id() + 32 * (lane_id() % 4) >= a.n_columns;
-    const uint8_t *rows[2];
+    int column =
+        blockIdx.x % n_tiles * TILE_COLUMNS + SLAB_COLUMNS * warp_id() + lane_id() % 4 * 32;
+    bool is_padding = column >= a.n_columns;
+    StoredRun runs[2];
+#pragma unroll
     for (int i = 0; i < 2; i++) {
-        int row = min(strip * STRIP_ROWS + lane_id() / 4 + 8 * i, a.n_rows - 1);
-        rows[i] = is_padding
-                      ? zeros
-                      : a.source + row * a.row_bytes + first_column * a.row_bytes / a.n_columns;
+        int row = min((int)blockIdx.x / n_tiles * STRIP_ROWS + lane_id() / 4 + 8 * i, a.n_rows - 1);
+        runs[i] = {Type::TYPE == TYPE_F16 ? a.type : Type::TYPE,
+                   is_padding ? zeros : a.source + row * a.row_bytes, is_padding ? 0 : column / 32};
     }
-    Type::pack(rows, a.type, a.tiles + (size_t)blockIdx.x * Type::TILE_BYTES, warp_id(), lane_id());
+    Type::pack(runs, a.tiles + (size_t)blockIdx.x * Type::TILE_BYTES, warp_id(), lane_id());
 }
 
 tensor_type tiled_type(tensor_type type)

@@ -10,18 +10,16 @@
  *   Head, load_head()    what a lane holds throughout a slab
  *   Codes, load_codes()  what it holds for one quarter: only the wide types need this
  *   decode()             8 values of one of its two rows
- *   pack()               writes the lane's entries, given its two rows' 256 values in the file */
+ *   pack()               writes the lane's entries, given its weights of both rows in the file
+ *
+ * byte_tiles.cuh has more types. */
 #pragma once
 
-#include "device.cuh"
+#include "stored.cuh"
 
-DEVICE uint32_t read_bytes(const uint8_t *bytes, int n)
-{
-    uint32_t word = 0;
-    for (int i = 0; i < n; i++)
-        word |= (uint32_t)bytes[i] << 8 * i;
-    return word;
-}
+/* A type's table has this many bytes for each of 256 entries: enough copies that no two lanes meet
+ * in a bank, where there is room. */
+constexpr int TABLE_ROW_BYTES = PORTABLE ? 32 : 128;
 
 /* The integers of BITS bits at `shift` in each half of the word. Set into the mantissa of a power
  * of two whose bit there is worth one, they need only a subtraction. */
@@ -59,10 +57,20 @@ DEVICE void decode_e2m1(uint32_t codes, half2 scale, uint32_t out[4])
     }
 }
 
-template <int BYTES>
+/* Each digit has a sign of each quarter. Fills in the last, which makes their number even. */
+DEVICE uint32_t with_parities(uint32_t signs)
+{
+    uint32_t parities = signs ^ signs << 16;
+    parities ^= parities << 8;
+    return and_xor(parities ^ parities << 4, 0xf0000000, signs);
+}
+
+template <tensor_type TYPE_, int BYTES>
 struct TileType {
+    static constexpr tensor_type TYPE = TYPE_;
     static constexpr int TILE_BYTES = BYTES;
     static constexpr int TABLE_BYTES = 0;
+    static constexpr int UNIT_BYTES = 0; /* in the middle of a tile, where both slabs need them */
     struct Head {
     };
     struct Codes {
@@ -82,7 +90,7 @@ struct TileType {
     static DEVICE void fill_table(uint4 *) {}
 };
 
-struct F16 : TileType<8192> {
+struct F16 : TileType<TYPE_F16, 8192> {
     struct Codes {
         uint4 rows[2];
     };
@@ -100,24 +108,18 @@ struct F16 : TileType<8192> {
             out[i] = word_of(c.rows[row], i);
     }
 
-    static DEVICE void pack(const uint8_t *rows[2], tensor_type type, uint8_t *tile, int slab,
-                            int lane)
+    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
     {
+#pragma unroll
         for (int row = 0; row < 2; row++)
-            for (int i = 0; i < 32; i++) {
-                int column = 128 * slab + 32 * (lane % 4) + i;
-                half value = type == TYPE_F32 ? __float2half(at<float>(rows[row], column))
-                                              : at<half>(rows[row], column);
-                if (type == TYPE_BF16)
-                    value = __float2half(__uint_as_float(__half_as_ushort(value) << 16));
+            for (int i = 0; i < 32; i++)
                 at<half>(tile + 4096 * slab + 1024 * (i / 8) + 512 * row + 16 * lane, i % 8) =
-                    value;
-            }
+                    __float2half(runs[row][i].value);
     }
 };
 
 /* A slab is four planes of codes, offset by 128, and one of scales. */
-struct Q8_0 : TileType<4352> {
+struct Q8_0 : TileType<TYPE_Q8_0, 4352> {
     using Head = uint32_t;
     using Codes = uint4;
 
@@ -142,28 +144,24 @@ struct Q8_0 : TileType<4352> {
         }
     }
 
-    static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
+    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
     {
+#pragma unroll
         for (int row = 0; row < 2; row++) {
-            const uint8_t *block = rows[row] + 34 * (4 * slab + lane % 4);
-            at<uint16_t>(tile + 2176 * slab + 2048, 2 * lane + row) = read_bytes(block, 2);
+            at<uint16_t>(tile + 2176 * slab + 2048, 2 * lane + row) = runs[row][0].units;
             for (int i = 0; i < 8; i++)
                 at<uint32_t>(tile + 2176 * slab + 512 * (i / 2), 4 * lane + 2 * row + i % 2) =
-                    read_bytes(block + 2 + 4 * i, 4) ^ 0x80808080;
+                    runs[row].codes<4>(4 * i, [](int j) { return 8 * j; });
         }
     }
-};
-
-static __device__ const uint8_t iq2_grid[256][8] __align__(8) = {
-#include "gguf/iq2_xxs_grid.inc"
 };
 
 /* For each row a lane has a word of grid indexes and a word of signs, where pair i of quarter q has
  * bits 4i + q and 16 + 4i + q. As in the file, the eighth sign of a quarter follows from the parity
  * of the rest: the top four bits hold the scale instead. */
-struct IQ2_XXS : TileType<1056> {
-    /* Eight copies of the grid as halves, so that eight lanes never meet in a bank. */
-    static constexpr int TABLE_BYTES = 256 * 8 * 16;
+struct IQ2_XXS : TileType<TYPE_IQ2_XXS, 1056> {
+    static constexpr int TABLE_BYTES = 256 * TABLE_ROW_BYTES;
+    static constexpr int COPIES = TABLE_ROW_BYTES / 16; /* of an entry as halves */
     struct Head {
         uint4 blocks;
         uint32_t scales;
@@ -177,7 +175,7 @@ struct IQ2_XXS : TileType<1056> {
     static DEVICE void fill_table(uint4 *table)
     {
         int index = threadIdx.x;
-        uint2 bytes = at<uint2>(iq2_grid, index);
+        uint2 bytes = at<uint2>(iq2_xxs_entries, index);
         uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -185,16 +183,14 @@ struct IQ2_XXS : TileType<1056> {
             pairs[i] = as_bits(fields_to_halves<6>(pair, 0) * __float2half2_rn(0.125F));
         }
 #pragma unroll
-        for (int copy = 0; copy < 8; copy++)
-            table[8 * index + (index + copy) % 8] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        for (int copy = 0; copy < COPIES; copy++)
+            table[COPIES * index + (index + copy) % COPIES] = {pairs[0], pairs[1], pairs[2],
+                                                               pairs[3]};
     }
 
     static DEVICE uint32_t signs(const Head &head, int row)
     {
-        uint32_t stored = word_of(head.blocks, 2 * row + 1);
-        uint32_t parities = stored ^ stored << 16;
-        parities ^= parities << 8;
-        return and_xor(parities ^ parities << 4, 0xf0000000, stored);
+        return with_parities(word_of(head.blocks, 2 * row + 1));
     }
 
     static DEVICE uint32_t odd_scale(const Head &head, int row)
@@ -202,11 +198,12 @@ struct IQ2_XXS : TileType<1056> {
         return word_of(head.blocks, 2 * row + 1) >> 27 | 1;
     }
 
-    /* In a table with 128 bytes for each index. One instruction picks the index and scales it. */
+    /* One instruction picks the index and scales it. */
     static DEVICE uint32_t table_offset(const Head &head, int row, int quarter,
                                         uint32_t copy_offset)
     {
-        return __dp4a(word_of(head.blocks, 2 * row), 128U << 8 * quarter, copy_offset);
+        return __dp4a(word_of(head.blocks, 2 * row), (uint32_t)TABLE_ROW_BYTES << 8 * quarter,
+                      copy_offset);
     }
 
     static DEVICE void decode(const Head &head, Codes, int row, int quarter, const uint4 *table,
@@ -214,8 +211,8 @@ struct IQ2_XXS : TileType<1056> {
     {
         half2 scales = fields_to_halves<5>(odd_scale(head, 0) | odd_scale(head, 1) << 16, 0) *
                        as_half2(head.scales);
-        uint4 magnitudes =
-            at<uint4>(&at<uint8_t>(table, table_offset(head, row, quarter, threadIdx.x % 8 * 16)));
+        uint4 magnitudes = at<uint4>(
+            &at<uint8_t>(table, table_offset(head, row, quarter, threadIdx.x % COPIES * 16)));
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             uint32_t flips = signs(head, row) << (15 - 4 * i - quarter) & 0x80008000;
@@ -224,19 +221,22 @@ struct IQ2_XXS : TileType<1056> {
         }
     }
 
-    static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
+    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
     {
+#pragma unroll
         for (int row = 0; row < 2; row++) {
-            const uint8_t *block = rows[row] + 2 + 8 * (4 * slab + lane % 4);
-            uint32_t stored = read_bytes(block + 4, 4);
-            uint32_t signs = stored & 0xf0000000;
-            for (int quarter = 0; quarter < 4; quarter++)
+            uint32_t indexes = 0, signs = runs[row][0].scale << 28;
+#pragma unroll
+            for (int quarter = 0; quarter < 4; quarter++) {
+                indexes |= runs[row][8 * quarter].code << 8 * quarter;
+#pragma unroll
                 for (int i = 0; i < 7; i++)
-                    signs |= (stored >> (7 * quarter + i) & 1)
+                    signs |= runs[row][8 * quarter + i].is_negative
                              << (i % 2 * 16 + i / 2 * 4 + quarter);
-            at<uint2>(tile + 512 * slab, 2 * lane + row) = {read_bytes(block, 4), signs};
+            }
+            at<uint2>(tile + 512 * slab, 2 * lane + row) = {indexes, signs};
             if (slab == 0 && lane % 4 == 0)
-                at<uint16_t>(tile + 1024, lane / 2 + row) = read_bytes(rows[row], 2);
+                at<uint16_t>(tile + 1024, lane / 2 + row) = runs[row][0].units;
         }
     }
 };
@@ -250,7 +250,7 @@ DEVICE uint32_t scale_and_shift(half2 codes, uint32_t factors, half2 fields)
 
 /* A word of codes holds two quarters, a pair at shift_of() in each half. A word of scales holds the
  * four scales of the lane's words in its low half, and their minimums in its high half. */
-struct Q2_K : TileType<1344> {
+struct Q2_K : TileType<TYPE_Q2_K, 1344> {
     struct Head {
         uint4 codes;
         uint32_t scales;
@@ -280,29 +280,25 @@ struct Q2_K : TileType<1344> {
                 row ? head.factors.y : head.factors.x, fields_to_halves<4>(head.scales, 4 * word));
     }
 
-    static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
+    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
     {
         uint32_t scales = 0;
+#pragma unroll
         for (int word = 0; word < 4; word++) {
-            const uint8_t *source = rows[word / 2];
-            uint32_t codes = 0;
-            for (int i = 0; i < 16; i++) {
-                uint32_t code = source[16 + 32 * slab + 16 * (word % 2) + i] >> 2 * (lane % 4) & 3;
-                codes |= code << (16 * (i % 2) + shift_of(i / 8, i / 2 % 4));
-            }
-            at<uint32_t>(tile + 512 * slab, 4 * lane + word) = codes;
-            uint32_t scale = source[8 * slab + 2 * (lane % 4) + word % 2];
-            scales |= ((scale & 15) | (scale >> 4) << 16) << 4 * word;
+            at<uint32_t>(tile + 512 * slab, 4 * lane + word) = runs[word / 2].codes<16>(
+                word % 2 * 16, [](int i) { return i % 2 * 16 + shift_of(i / 8, i / 2 % 4); });
+            Stored first = runs[word / 2][word % 2 * 16];
+            scales |= (first.scale | first.minimum << 16) << 4 * word;
+            if (slab == 0 && lane % 4 == 0)
+                at<uint32_t>(tile + 1280, lane / 2 + word / 2) = first.units;
         }
         at<uint32_t>(tile + 1024 + 128 * slab, lane) = scales;
-        if (slab == 0 && lane % 4 < 2)
-            at<uint32_t>(tile + 1280, lane / 4 * 2 + lane % 4) = read_bytes(rows[lane % 4] + 80, 4);
     }
 };
 
 /* A word of codes is a quarter, pair n at bits 4n and 16 + 4n. The 24 bits of scales and minimums
  * lie in a plane of 16 bits and one of 8. */
-struct Q4_K : TileType<2304> {
+struct Q4_K : TileType<TYPE_Q4_K, 2304> {
     struct Head {
         uint4 rows[2];
         uint16_t low_scales;
@@ -329,40 +325,26 @@ struct Q4_K : TileType<2304> {
                                      row ? head.factors.y : head.factors.x, fields);
     }
 
-    /* The scale of group j of a block in the file, and above it the minimum. */
-    static DEVICE uint32_t stored_fields(const uint8_t *block, int j)
+    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
     {
-        const uint8_t *s = block + 4;
-        uint32_t scale = j < 4 ? s[j] & 63 : (s[j + 4] & 15) | (s[j - 4] >> 6) << 4;
-        uint32_t minimum = j < 4 ? s[j + 4] & 63 : s[j + 4] >> 4 | (s[j] >> 6) << 4;
-        return scale | minimum << 6;
-    }
-
-    static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
-    {
-        int j = 4 * slab + lane % 4;
         uint32_t scales = 0;
+#pragma unroll
         for (int row = 0; row < 2; row++) {
-            scales |= stored_fields(rows[row], j) << 12 * row;
-            for (int quarter = 0; quarter < 4; quarter++) {
-                uint32_t codes = 0;
-                for (int i = 0; i < 8; i++) {
-                    uint32_t code =
-                        rows[row][16 + 32 * (j / 2) + 8 * quarter + i] >> 4 * (j % 2) & 15;
-                    codes |= code << (16 * (i % 2) + 4 * (i / 2));
-                }
-                at<uint32_t>(tile + 1024 * slab + 512 * row, 4 * lane + quarter) = codes;
-            }
+            Stored first = runs[row][0];
+            scales |= (first.scale | first.minimum << 6) << 12 * row;
+            for (int quarter = 0; quarter < 4; quarter++)
+                at<uint32_t>(tile + 1024 * slab + 512 * row, 4 * lane + quarter) =
+                    runs[row].codes<8>(8 * quarter, [](int i) { return i % 2 * 16 + i / 2 * 4; });
+            if (slab == 0 && lane % 4 == 0)
+                at<uint32_t>(tile + 2240, lane / 2 + row) = first.units;
         }
         at<uint16_t>(tile + 2048 + 64 * slab, lane) = scales;
         at<uint8_t>(tile + 2176 + 32 * slab, lane) = scales >> 16;
-        if (slab == 0 && lane % 4 < 2)
-            at<uint32_t>(tile + 2240, lane / 4 * 2 + lane % 4) = read_bytes(rows[lane % 4], 4);
     }
 };
 
 /* Codes are in order, as in the indexer's cache rows. */
-struct MXFP4 : TileType<2176> {
+struct MXFP4 : TileType<TYPE_MXFP4, 2176> {
     struct Head {
         uint4 rows[2];
         uint16_t exponents;
@@ -381,40 +363,17 @@ struct MXFP4 : TileType<2176> {
                     out);
     }
 
-    static DEVICE void pack(const uint8_t *rows[2], tensor_type, uint8_t *tile, int slab, int lane)
+    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
     {
+#pragma unroll
         for (int row = 0; row < 2; row++) {
-            const uint8_t *block = rows[row] + 17 * (4 * slab + lane % 4);
-            at<uint8_t>(tile + 2048 + 64 * slab, 2 * lane + row) = block[0];
-            for (int quarter = 0; quarter < 4; quarter++) {
-                uint32_t codes = 0;
-                for (int i = 0; i < 8; i++)
-                    codes |= (block[1 + 8 * (quarter % 2) + i] >> 4 * (quarter / 2) & 15U) << 4 * i;
-                at<uint32_t>(tile + 1024 * slab + 512 * row, 4 * lane + quarter) = codes;
-            }
+            at<uint8_t>(tile + 2048 + 64 * slab, 2 * lane + row) = runs[row][0].scale;
+            for (int quarter = 0; quarter < 4; quarter++)
+                at<uint32_t>(tile + 1024 * slab + 512 * row, 4 * lane + quarter) =
+                    runs[row].codes<8>(8 * quarter, [](int i) { return 4 * i; });
         }
     }
 };
-
-/* Calls `choose` with a value of the struct that stands for the type. */
-template <typename Choose>
-static kernel_launch for_type(tensor_type type, Choose choose)
-{
-    switch (type) {
-    case TYPE_Q8_0:
-        return choose(Q8_0{});
-    case TYPE_IQ2_XXS:
-        return choose(IQ2_XXS{});
-    case TYPE_Q2_K:
-        return choose(Q2_K{});
-    case TYPE_Q4_K:
-        return choose(Q4_K{});
-    case TYPE_MXFP4:
-        return choose(MXFP4{});
-    default:
-        return choose(F16{});
-    }
-}
 
 /* The left operands of the two 16-column steps of a quarter. */
 struct Fragments {

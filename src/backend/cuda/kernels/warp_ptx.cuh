@@ -29,8 +29,8 @@ DEVICE void mma_tf32(float *sums, float2 a, float2 b)
           "r"(__float_as_uint(b.y)));
 }
 
-/* The same for bytes, a[16 x 32] b[32 x 8]; `upper` and `lower` are rows g and g + 8. It has no
- * twin: integer_tiles.cuh does without. */
+/* The same for bytes, a[16 x 32] b[32 x 8]; `upper` and `lower` are rows g and g + 8. Its twin
+ * is in integer_tiles.cuh. */
 DEVICE void mma_bytes(int sums[4], const uint32_t upper[2], const uint32_t lower[2], uint2 b)
 {
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "

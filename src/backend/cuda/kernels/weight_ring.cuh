@@ -1,6 +1,7 @@
 /* A warp's window on its two strips, in shared memory. Copies need no registers, so a kernel can
  * fetch much of its matrix while it waits for its turn, and they do not hold up the warp's other
- * loads. Hopper has an engine for them; elsewhere each lane copies its share. */
+ * loads. Hopper has an engine for them; elsewhere each lane copies its share. The portable kernels
+ * have no such copies, so their window is the weights' own memory. */
 #pragma once
 
 #include "product.cuh"
@@ -15,13 +16,41 @@ template <typename Type>
 class WeightRing
 {
   public:
-    /* A stage is a whole tile of each strip, or of a wide type a part that is contiguous. */
-    static constexpr int STAGE_QUARTERS = Type::TILE_BYTES > 8000   ? 2
-                                          : Type::TILE_BYTES > 4000 ? 4
-                                                                    : 8;
-    static constexpr int PART_BYTES = Type::TILE_BYTES * STAGE_QUARTERS / 8;
-    static constexpr int STAGE_BYTES = 2 * PART_BYTES;
+    /* A stage is a whole tile of each strip, or of a wide type a part that is contiguous. Two
+     * parts may overlap. */
+    static constexpr int STAGE_QUARTERS = Type::TILE_BYTES > 8000               ? 2
+                                          : Type::TILE_BYTES > Q4_K::TILE_BYTES ? 4
+                                                                                : 8;
+    static constexpr int OVERLAP_BYTES = STAGE_QUARTERS == 4 ? Type::UNIT_BYTES : 0;
+    static constexpr int PART_BYTES = (Type::TILE_BYTES + OVERLAP_BYTES) * STAGE_QUARTERS / 8;
+    static constexpr int STAGE_BYTES = PORTABLE ? 0 : 2 * PART_BYTES;
 
+#ifdef RORQUAL_PORTABLE_KERNELS
+    DEVICE WeightRing(int, const product_args &, uint8_t *) {}
+
+    template <typename Source>
+    DEVICE void start(Source &source)
+    {
+        source.next(parts);
+    }
+
+    DEVICE void wait() const {}
+
+    DEVICE const uint8_t *tile(int strip, int first_quarter) const
+    {
+        return parts[strip] - first_quarter / STAGE_QUARTERS * (PART_BYTES - OVERLAP_BYTES);
+    }
+
+    template <typename Source>
+    DEVICE void advance(Source &source)
+    {
+        __syncwarp();
+        source.next(parts);
+    }
+
+  private:
+    const uint8_t *parts[2] = {};
+#else
     DEVICE WeightRing(int warp, const product_args &a, uint8_t *all_rings)
         : memory(all_rings + warp * a.ring_bytes), warp(warp), n_stages(a.n_stages)
     {
@@ -40,7 +69,8 @@ class WeightRing
     /* Where a strip's tile would start, given that the stage has these quarters of it. */
     DEVICE const uint8_t *tile(int strip, int first_quarter) const
     {
-        return memory + stage * STAGE_BYTES + (strip - first_quarter / STAGE_QUARTERS) * PART_BYTES;
+        int part = first_quarter / STAGE_QUARTERS;
+        return memory + stage * STAGE_BYTES + (strip - part) * PART_BYTES + part * OVERLAP_BYTES;
     }
 
     template <typename Source>
@@ -139,6 +169,7 @@ class WeightRing
 
     uint8_t *memory;
     int warp, n_stages, stage = 0, lap = 0;
+#endif
 };
 
 /* The source for a run of two strips. */
@@ -150,7 +181,7 @@ struct Strips {
             return false;
         from[0] = starts[0] + offset;
         from[1] = starts[1] + offset;
-        offset += WeightRing<Type>::PART_BYTES;
+        offset += WeightRing<Type>::PART_BYTES - (n_left % 2 ? 0 : WeightRing<Type>::OVERLAP_BYTES);
         n_left--;
         return true;
     }
