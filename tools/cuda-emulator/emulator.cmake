@@ -15,5 +15,17 @@ set_source_files_properties(${emulator}/threads.c PROPERTIES
 set(kernel_options -include ${emulator}/include/cuda_language.cuh -O2 -mavx2 -mfma -mf16c -w
   -fpermissive -Wno-narrowing -ffp-contract=off -fno-strict-aliasing -fno-math-errno -fno-exceptions
   -fcf-protection=none -fPIE ${sanitize})
-set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX
+set(emulator_test ${CMAKE_SOURCE_DIR}/tests/cuda/test_cuda_emulator.cu)
+set_source_files_properties(${cuda_kernels} ${emulator_test} PROPERTIES LANGUAGE CXX
   COMPILE_OPTIONS "${kernel_options}")
+
+find_library(CMOCKA_LIBRARY cmocka)
+foreach(source ${emulator_test} ${CMAKE_SOURCE_DIR}/tests/cuda/test_cuda_card.c)
+  get_filename_component(name ${source} NAME_WE)
+  if(CMOCKA_LIBRARY)
+    add_executable(${name} EXCLUDE_FROM_ALL ${source} ${CMAKE_SOURCE_DIR}/tests/support/testing.c)
+    target_include_directories(${name} PRIVATE ${CMAKE_SOURCE_DIR}/tests)
+    target_link_libraries(${name} PRIVATE rorqual_core ${CMOCKA_LIBRARY})
+    set_target_properties(${name} PROPERTIES CXX_STANDARD 17)
+  endif()
+endforeach()

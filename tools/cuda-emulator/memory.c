@@ -15,6 +15,7 @@ typedef struct allocation {
     mock_memory kind;
 } allocation;
 
+bool mock_is_integrated;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static allocation *allocations;
 
@@ -53,6 +54,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int device)
     *card = (struct cudaDeviceProp){.name = "CUDA emulator",
                                     .major = 8,
                                     .multiProcessorCount = 4,
+                                    .integrated = mock_is_integrated,
                                     .sharedMemPerMultiprocessor = 100 << 10};
     return cudaSetDevice(device);
 }

@@ -1,4 +1,5 @@
 set(RORQUAL_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
+set(RORQUAL_ROCM AUTO CACHE STRING "Build it for AMD GPUs instead: AUTO (without nvcc), ON or OFF")
 option(RORQUAL_CUDA_EMULATED "Build it against tools/cuda-emulator, which needs no GPU" OFF)
 option(RORQUAL_CUDA_PORTABLE "Build it with the kernels that ROCm uses, to check them" OFF)
 
@@ -13,6 +14,10 @@ endmacro()
 if(RORQUAL_CUDA_EMULATED)
   add_cuda_back_end()
   include(${CMAKE_SOURCE_DIR}/tools/cuda-emulator/emulator.cmake)
+  return()
+endif()
+if(RORQUAL_ROCM AND NOT RORQUAL_ROCM STREQUAL AUTO)
+  include(${CMAKE_CURRENT_LIST_DIR}/rocm.cmake)
   return()
 endif()
 if(NOT RORQUAL_CUDA OR APPLE)
@@ -32,12 +37,15 @@ if(NOT RORQUAL_NVCC OR nvcc_version VERSION_LESS 12.6)
     message(WARNING "Building without CUDA: ${RORQUAL_NVCC} is ${nvcc_version}, and 12.6 or later "
       "is needed. Install a newer toolkit and run make again.")
   endif()
+  if(RORQUAL_ROCM)
+    include(${CMAKE_CURRENT_LIST_DIR}/rocm.cmake)
+  endif()
   return()
 endif()
 set(CMAKE_CUDA_COMPILER ${RORQUAL_NVCC} CACHE FILEPATH "The CUDA compiler")
 
 # The kernels are compiled for this machine's cards. Without a card they are compiled for Hopper,
-# and as portable code that the driver finishes for any other.
+# and as Ampere's PTX, which the driver finishes for any other.
 if(NOT CMAKE_CUDA_ARCHITECTURES)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
     OUTPUT_VARIABLE cards ERROR_QUIET)

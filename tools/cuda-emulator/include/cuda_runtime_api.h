@@ -85,6 +85,8 @@ cudaError_t cudaHostRegister(void *memory, size_t size_bytes, unsigned flags);
 cudaError_t cudaHostUnregister(void *memory);
 cudaError_t cudaHostGetDevicePointer(void **out, void *memory, unsigned flags);
 
+extern bool mock_is_integrated; /* a test may set this before it opens the device */
+
 typedef enum { MOCK_PAGEABLE, MOCK_DEVICE, MOCK_PINNED, MOCK_REGISTERED } mock_memory;
 /* Aborts if the bytes run past the end of an allocation. */
 mock_memory mock_memory_of(const void *start, size_t size_bytes);
