@@ -153,7 +153,7 @@ static void padding_is_never_sampled(void **state)
 {
     (void)state;
     static const char *const members[] = {"'prompt':'a'", "'input':'a'",
-                                          "'input':'a'," NO_THINKING};
+                                          ("'input':'a'," NO_THINKING)};
     for (size_t i = 0; i < COUNT_OF(members); i++) {
         api which = i ? API_RESPONSES : API_COMPLETIONS;
         outcome o = post(which, "{%s,'%s':2,'logit_bias':{'488':100,'511':100,'120':60}}",

@@ -76,19 +76,22 @@ static double q6_k_value(const uint8_t *b, int i)
 
 static double grid_value(tensor_type type, const uint8_t *b, int i)
 {
-    int bits = field(b + 2, i / 8 % 32, 16);
+    int run = i / 16, octet = i / 8, bits = field(b + 2, octet, 16);
     const uint8_t *word = b + 66 + 4 * (i / 32);
+    int eighths;
     if (type == TYPE_IQ2_XS)
-        return (field(b + 66, i / 16, 4) + 0.5) / 4 * iq2_xs_grid[bits % 512][i % 8] *
-               seven_signs(bits / 512, i);
-    if (type == TYPE_IQ2_S)
-        return (field(b + 74, i / 16, 4) + 0.5) / 4 * (1 - 2 * field(b + 34, i, 1)) *
-               iq2_s_grid[b[2 + i / 8] + 256 * field(b + 66, i / 8, 2)][i % 8];
-    if (type == TYPE_IQ3_XXS)
-        return (field(word, 7, 4) + 0.5) / 2 * iq3_xxs_grid[b[2 + i / 4]][i % 4] *
-               seven_signs(field(word, i / 8 % 4, 7), i);
-    return (2 * field(b + 106, i / 32, 4) + 1) * (1 - 2 * field(b + 74, i, 1)) *
-           iq3_s_grid[b[2 + i / 4] + 256 * field(b + 66, i / 4, 1)][i % 4];
+        eighths = (2 * field(b + 66, run, 4) + 1) * iq2_xs_grid[bits % 512][i % 8] *
+                  seven_signs(bits / 512, i);
+    else if (type == TYPE_IQ2_S)
+        eighths = (2 * field(b + 74, run, 4) + 1) * (1 - 2 * field(b + 34, i, 1)) *
+                  iq2_s_grid[b[2 + octet] + 256 * field(b + 66, octet, 2)][i % 8];
+    else if (type == TYPE_IQ3_XXS)
+        eighths = 2 * (2 * field(word, 7, 4) + 1) * iq3_xxs_grid[b[2 + i / 4]][i % 4] *
+                  seven_signs(field(word, octet % 4, 7), i);
+    else
+        eighths = 8 * (2 * field(b + 106, i / 32, 4) + 1) * (1 - 2 * field(b + 74, i, 1)) *
+                  iq3_s_grid[b[2 + i / 4] + 256 * field(b + 66, i / 4, 1)][i % 4];
+    return eighths / 8.0;
 }
 
 static double defined_value(tensor_type type, const uint8_t *b, int i)

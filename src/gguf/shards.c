@@ -206,12 +206,15 @@ static bool add_second_half(gguf *first, const char *ending, error *err)
                   next_layer);
     first->other_shards = calloc(1, sizeof(gguf *));
     bool ok = (first->other_shards && !path.failed) || error_no_memory(err);
+    gguf *second = NULL;
     if (ok && is_absent(path.data))
         note_absent(first, NULL, 1, path.data);
-    else if (ok && (first->other_shards[0] = open_other(first, path.data)))
-        first->n_other_shards = 1;
+    else if (ok)
+        second = open_other(first, path.data);
+    if (second)
+        first->other_shards[first->n_other_shards++] = second;
     buffer_free(&path);
-    return ok && merge_tensors(first, true, err);
+    return ok && (!second || merge_tensors(first, true, err));
 }
 
 bool gguf_choose_half(const char *path, buffer *out)
