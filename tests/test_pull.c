@@ -373,6 +373,8 @@ static void the_last_model_pulled_is_the_default(void **state)
     assert_int_equal(RUN("inspect", "--backend", "cpu").status, 0);
     remove(stored("some/repo:preview.gguf", ""));
     assert_contains(ASK("Hi").log, "`rorqual pull some/repo:preview.gguf`");
+    scratch_write("cache/rorqual/models/default", span_of("q2 \r\n"));
+    assert_int_equal(ASK("Hi").status, 0);
 }
 
 static void the_drafter_is_found_for_its_own_models(void **state)

@@ -3,6 +3,7 @@
 
 #include "base/user_folder.h"
 
+#include <ctype.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdio.h>
@@ -122,7 +123,10 @@ bool store_read_default(buffer *name)
     if (file)
         fclose(file);
     buffer_clear(name);
-    buffer_add(name, line, strcspn(line, "\r\n"));
+    size_t length = strlen(line);
+    while (length > 0 && isspace((unsigned char)line[length - 1]))
+        length--;
+    buffer_add(name, line, length);
     return name->size > 0;
 }
 
