@@ -24,7 +24,8 @@ TYPES = {
 def load_decoders(folder: str) -> ctypes.CDLL:
     path = f"{folder}/types.so"
     sources = [SOURCE / "gguf/types.c", SOURCE / "gguf/grids.c"]
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-I", SOURCE, *sources, "-o", path], check=True)
+    command = ["cc", "-O2", "-shared", "-fPIC", f"-I{SOURCE}", "-o", path]
+    subprocess.run([*command, *map(str, sources)], check=True)
     library = ctypes.CDLL(path)
     pointer = ctypes.c_void_p
     library.type_decode.argtypes = [ctypes.c_int, pointer, pointer, ctypes.c_size_t]
