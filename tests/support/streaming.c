@@ -113,7 +113,7 @@ bool try_step(rig *r, rig_step what, error *err)
             uint64_t seed = 1 + (uint64_t)at * 7919 + (what.same_tokens ? 0 : (uint64_t)q << 40);
             test_random(&seed, 1);
             outputs[s.n_rows] = s.n_rows;
-            rows[s.n_rows++] = (step_row){q, at, (int32_t)test_random(&seed, 500)};
+            rows[s.n_rows++] = (step_row){q, at, .token = (int32_t)test_random(&seed, 500)};
         }
     s.n_outputs = what.no_outputs ? 0 : s.n_rows;
     s.first_op = what.drafts ? p->drafter.first_op : 0;
