@@ -14,7 +14,10 @@
 #include <sys/stat.h>
 
 enum {
-    CHUNKS_A_RANK = 2, /* of the device's own length, in a pipeline's longest step */
+    /* For each rank, a pipeline's longest step has so many chunks of the device's own length, or
+     * up to so many shorter ones. It drains at the end of each step. */
+    OWN_CHUNKS_A_RANK = 2,
+    MOST_CHUNKS_A_RANK = 8,
     /* Going through the weights once more costs about this share of a device's own step. */
     CHUNK_COST_DIVISOR = 16,
 };
@@ -207,7 +210,9 @@ static memory_plan settle_limits(meeting *m)
         s->streaming ? INT_MAX : DIV_UP(all.device.prefill_rows, CHUNK_COST_DIVISOR);
     if (job->kind == SPLIT_PIPELINE && job->n_ranks > 1) {
         int most = MIN_OF(all.limits.max_tokens, ENGINE_MAX_PREFILL_ROWS);
-        all.prefill_rows = MIN_OF(all.prefill_rows * CHUNKS_A_RANK * job->n_ranks, most);
+        int rows_a_rank = MIN_OF(OWN_CHUNKS_A_RANK * MAX_OF(all.prefill_rows, all.device.prefill_rows),
+                                 MOST_CHUNKS_A_RANK * all.prefill_rows);
+        all.prefill_rows = MIN_OF(rows_a_rank * job->n_ranks, most);
         all.limits.n_rows = MAX_OF(all.limits.n_rows, all.prefill_rows);
     }
     s->most_step_rows = all.limits.n_rows;
