@@ -348,6 +348,25 @@ static void layers_follow_the_memory_of_the_ranks(void **state)
     assert_contains(err.message, "too little");
 }
 
+static void the_tightest_rank_sets_the_limits(void **state)
+{
+    (void)state;
+    model_files files = {v4.path, NULL};
+    rig r = open_alone(files, (engine_options){0});
+    memory_plan roomy = *engine_memory(r.engine);
+    reply expected = generate_with_disk(r, "roomy");
+    error err;
+    for (uint64_t budget = roomy.total_bytes + (32 << 20);; budget -= 1 << 20) {
+        rank_setup setups[] = {{.model_path = v4.path}, {.options.memory_bytes = budget}};
+        assert_ok(try_rig(&r, SPLIT_PIPELINE, 2, setups, NULL, &err), &err);
+        if (engine_memory(r.engine)->limits.n_marks < roomy.limits.n_marks)
+            break;
+        close_rig(&r);
+    }
+    reply found = generate_with_disk(r, "tight");
+    assert_same_reply(&expected, &found);
+}
+
 static double fullest_of(const uint64_t *bytes, const uint64_t *budgets, const int *first_layer)
 {
     double fullest = 0;
@@ -497,6 +516,7 @@ int main(void)
         cmocka_unit_test(states_are_cached_in_memory_and_on_disk),
         cmocka_unit_test(a_token_takes_two_swaps_a_layer_or_one_hop_a_rank),
         cmocka_unit_test(layers_follow_the_memory_of_the_ranks),
+        cmocka_unit_test(the_tightest_rank_sets_the_limits),
         cmocka_unit_test(no_other_cut_leaves_the_fullest_rank_emptier),
         cmocka_unit_test(each_rank_may_have_only_its_half),
         cmocka_unit_test(ranks_with_other_models_refuse_and_name_the_difference),

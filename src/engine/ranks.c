@@ -104,9 +104,6 @@ static bool open_devices(meeting *m, error *err)
     }
     if (!share_reports(m, ok, err) || !ok)
         return false;
-    if (!m->options.memory_bytes)
-        s->device->device.memory_bytes /= (uint64_t)MAX_OF(count_users_of_memory(m, job->rank), 1);
-    own->memory.budget_bytes = ledger_budget(&s->device->device, m->options.memory_bytes);
     s->has_own_cards = true;
     for (int rank = 0; rank < job->n_ranks; rank++) {
         const rank_report *r = &m->ranks[rank];
@@ -119,6 +116,12 @@ static bool open_devices(meeting *m, error *err)
                              rank, job->hosts[rank], job->hosts[0], r->backend,
                              m->ranks[0].backend);
     }
+    uint64_t *free_bytes = &s->device->device.memory_bytes;
+    if (!m->options.memory_bytes)
+        *free_bytes /= (uint64_t)MAX_OF(count_users_of_memory(m, job->rank), 1);
+    if (s->has_own_cards)
+        *free_bytes -= MIN_OF(NCCL_OWN_BYTES, *free_bytes / 2);
+    own->memory.budget_bytes = ledger_budget(&s->device->device, m->options.memory_bytes);
     return share_reports(m, true, err);
 }
 
@@ -175,6 +178,8 @@ static void add_rank(memory_plan *sum, const memory_plan *more)
     limits->n_slots = MIN_OF(limits->n_slots, more->limits.n_slots);
     limits->n_marks = MIN_OF(limits->n_marks, more->limits.n_marks);
     limits->n_outputs = MIN_OF(limits->n_outputs, more->limits.n_outputs);
+    limits->n_slots = MIN_OF(limits->n_slots, more->limits.n_slots);
+    limits->n_marks = MIN_OF(limits->n_marks, more->limits.n_marks);
     limits->n_pages = MIN_OF(limits->n_pages, more->limits.n_pages);
     limits->max_tokens = MIN_OF(limits->max_tokens, more->limits.max_tokens);
     limits->expert_cache_bytes += more->limits.expert_cache_bytes;
@@ -205,6 +210,7 @@ static memory_plan settle_limits(meeting *m)
     }
     s->limits = all.limits;
     s->limits.expert_cache_bytes = own_report(m)->memory.limits.expert_cache_bytes;
+    s->limits.spare_bytes = own_report(m)->memory.limits.spare_bytes;
     /* A chunk that streams reads nearly all experts from the disk, however short it is. */
     s->chunk_cost_rows =
         s->streaming ? INT_MAX : DIV_UP(all.device.prefill_rows, CHUNK_COST_DIVISOR);

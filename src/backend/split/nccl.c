@@ -1,24 +1,71 @@
 #include "backend/split/nccl.h"
 
+#include "plan/build.h"
+
+enum { TRIAL_WIDTH = 4096 };
+
 static bool nccl_ok(const card_link *link, int code, error *err)
 {
     return code == 0 || error_set(err, ERR_DEVICE, "NCCL failed: %s; NCCL_DEBUG=WARN shows more",
                                   link->library.GetErrorString(code));
 }
 
-bool card_link_open(split_job *job, card_link *out, error *err)
+/* A step that has stopped, with a value to send and one to receive. */
+typedef struct {
+    value sent, received;
+    void *from, *to, *stream;
+} trial;
+
+static void write_message(int rank, int32_t *message)
+{
+    for (int i = 0; i < TRIAL_WIDTH; i++)
+        message[i] = rank * TRIAL_WIDTH + i + 1;
+}
+
+static bool start_trial(backend *b, int rank, plan *p, trial *t, error *err)
+{
+    t->sent = op_host(p, NO_VALUE, NO_VALUE, TRIAL_WIDTH, true);
+    t->received = op_host(p, NO_VALUE, NO_VALUE, TRIAL_WIDTH, true);
+    op_host(p, t->sent, t->received, 0, false);
+    backend_limits limits = {DECODE_ROWS, DECODE_ROWS, .n_slots = 1, .n_pages = 1, .max_tokens = 1};
+    step first = {.n_rows = 1, .rows = &(step_row){0}, .end_op = p->n_ops - 1};
+    int32_t message[TRIAL_WIDTH];
+    write_message(rank, message);
+    return plan_finish(p, err) && b->api->load(b, p, &limits, (progress){0}, err) &&
+           b->api->map_page(b, 0, 0, 0, err) && b->api->submit(b, &first, err) &&
+           b->api->wait(b, err) &&
+           b->api->write(b, (region){REGION_VALUE, t->sent, 0, sizeof message}, message, err) &&
+           b->api->locate(b, t->sent, &t->from, &t->stream, err) &&
+           b->api->locate(b, t->received, &t->to, &t->stream, err);
+}
+
+static bool finish_trial(const split_job *job, backend *b, const card_link *link, const trial *t,
+                         error *err)
+{
+    int next = (job->rank + 1) % job->n_ranks, last = (job->rank + job->n_ranks - 1) % job->n_ranks;
+    int32_t expected[TRIAL_WIDTH], found[TRIAL_WIDTH];
+    parcel round[] = {{next, t->from, NULL, sizeof found}, {last, NULL, t->to, sizeof found}};
+    write_message(last, expected);
+    return card_link_transfer(link, round, 2, t->stream, err) &&
+           b->api->read(b, (region){REGION_VALUE, t->received, 0, sizeof found}, found, err) &&
+           (memcmp(found, expected, sizeof found) == 0 ||
+            error_set(err, ERR_DEVICE, "NCCL changed a message from rank %d on its way", last));
+}
+
+bool card_link_open(split_job *job, backend *card, card_link *out, error *err)
 {
     const nccl_library *nccl = &out->library;
     nccl_id ids[MAX_RANKS] = {0};
-    *out = (card_link){0};
-    bool ok = nccl_library_load(&out->library, err) &&
-              (job->rank > 0 || nccl_ok(out, nccl->GetUniqueId(&ids[0]), err));
-    if (!job_agree(job, ok, err) || !job_gather(job, ids, sizeof *ids, err))
-        return false;
     nccl_group group = NULL;
+    trial t = {0};
+    *out = (card_link){0};
+    bool ok = nccl_library_load(&out->library, err) && start_trial(card, job->rank, &out->trial_plan, &t, err) &&
+              (job->rank > 0 || nccl_ok(out, nccl->GetUniqueId(&ids[0]), err));
+    if (!job_agree(job, ok, err) || !ok || !job_gather(job, ids, sizeof *ids, err))
+        return false;
     ok = nccl_ok(out, nccl->CommInitRank(&group, job->n_ranks, ids[0], job->rank), err);
     out->group = ok ? group : NULL;
-    if (job_agree(job, ok, err))
+    if (job_agree(job, ok, err) && job_agree(job, finish_trial(job, card, out, &t, err), err))
         return true;
     card_link_close(out, true);
     return false;

@@ -25,7 +25,7 @@ static bool allocate(stage *s, error *err)
 static bool link_cards(stage *s, error *err)
 {
     split_job *job = s->job;
-    bool linked = card_link_open(job, &s->cards, err);
+    bool linked = card_link_open(job, s->device, &s->cards, err);
     char line[sizeof err->message + 64] = "values go from card to card through NCCL";
     if (!linked)
         snprintf(line, sizeof line, "values go through MPI, not NCCL: %s", err->message);
@@ -37,11 +37,13 @@ static bool link_cards(stage *s, error *err)
 bool stage_load(stage *s, progress report, error *err)
 {
     backend *b = s->device;
+    if (s->has_own_cards && !link_cards(s, err))
+        return false;
     bool ok = allocate(s, err) && share_fill_copies(&s->share, err) &&
               b->api->load(b, &s->share.plan, &s->limits, report, err);
     if (b->device.own_memory)
         share_drop_copies(&s->share);
-    return job_agree(s->job, ok, err) && (!s->has_own_cards || link_cards(s, err));
+    return job_agree(s->job, ok, err);
 }
 
 void stage_close(stage *s)
@@ -49,6 +51,7 @@ void stage_close(stage *s)
     card_link_close(&s->cards, s->job->broken);
     if (s->device)
         s->device->api->close(s->device);
+    plan_free(&s->cards.trial_plan);
     share_free(&s->share);
     free(s->staging);
     free(s->outputs);
