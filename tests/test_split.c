@@ -1,5 +1,5 @@
 /* Several ranks against one. The ranks are threads here; .ci/split runs them under mpirun. */
-#include "backend/split/stage.h"
+#include "backend/split/share.h"
 #include "base/util.h"
 #include "engine/state.h"
 #include "support/engines.h"
@@ -403,6 +403,44 @@ static void no_other_cut_leaves_the_fullest_rank_emptier(void **state)
     model_close(m);
 }
 
+static uint64_t weight_bytes_of(const plan *p)
+{
+    backend *cpu;
+    backend_needs needs;
+    backend_limits limits = {DECODE_ROWS, DECODE_ROWS, .n_slots = 1, .n_pages = 1, .max_tokens = 1};
+    error err;
+    assert_ok(backend_open("cpu", &(backend_options){.n_threads = 1}, &cpu, &err) &&
+                  cpu->api->measure(cpu, p, &limits, &needs, &err),
+              &err);
+    cpu->api->close(cpu);
+    return needs.weight_bytes;
+}
+
+static void two_ranks_each_hold_half_of_a_published_shape(void **state)
+{
+    (void)state;
+    const synth_shape shapes[] = {SYNTH_FLASH, SYNTH_PRO, SYNTH_GLM};
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        model *m = open_model("hollow.gguf", (synth_options){shapes[i], SYNTH_Q4, .hollow = true});
+        uint64_t bytes[2 * 128], whole_bytes = weight_bytes_of(&m->plan);
+        division both[2] = {tensor_divide(&m->plan, 2)};
+        error err;
+        for (int rank = 0; rank < 2; rank++)
+            pipeline_weigh_layers(&m->plan, m->n_layers, bytes + rank * m->n_layers);
+        assert_ok(
+            pipeline_divide(&m->plan, m->n_layers, 2, bytes, (uint64_t[]){1, 1}, &both[1], &err),
+            &err);
+        for (int j = 0; j < 4; j++) {
+            share part;
+            assert_ok(share_build(&m->plan, &both[j / 2], j % 2, &part, &err), &err);
+            assert_in_range(weight_bytes_of(&part.plan), whole_bytes * 48 / 100,
+                            whole_bytes * 52 / 100);
+            share_free(&part);
+        }
+        model_close(m);
+    }
+}
+
 static void each_rank_may_have_only_its_half(void **state)
 {
     (void)state;
@@ -518,6 +556,7 @@ int main(void)
         cmocka_unit_test(layers_follow_the_memory_of_the_ranks),
         cmocka_unit_test(the_tightest_rank_sets_the_limits),
         cmocka_unit_test(no_other_cut_leaves_the_fullest_rank_emptier),
+        cmocka_unit_test(two_ranks_each_hold_half_of_a_published_shape),
         cmocka_unit_test(each_rank_may_have_only_its_half),
         cmocka_unit_test(ranks_with_other_models_refuse_and_name_the_difference),
         cmocka_unit_test(a_lost_rank_fails_the_requests_and_caches_nothing_of_them),

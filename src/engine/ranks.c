@@ -216,8 +216,9 @@ static memory_plan settle_limits(meeting *m)
         s->streaming ? INT_MAX : DIV_UP(all.device.prefill_rows, CHUNK_COST_DIVISOR);
     if (job->kind == SPLIT_PIPELINE && job->n_ranks > 1) {
         int most = MIN_OF(all.limits.max_tokens, ENGINE_MAX_PREFILL_ROWS);
-        int rows_a_rank = MIN_OF(OWN_CHUNKS_A_RANK * MAX_OF(all.prefill_rows, all.device.prefill_rows),
-                                 MOST_CHUNKS_A_RANK * all.prefill_rows);
+        int rows_a_rank =
+            MIN_OF(OWN_CHUNKS_A_RANK * MAX_OF(all.prefill_rows, all.device.prefill_rows),
+                   MOST_CHUNKS_A_RANK * all.prefill_rows);
         all.prefill_rows = MIN_OF(rows_a_rank * job->n_ranks, most);
         all.limits.n_rows = MAX_OF(all.limits.n_rows, all.prefill_rows);
     }

@@ -56,10 +56,11 @@ static bool await(mpi_job *j, mpi_request *request, int peer, error *err)
         if (!j->base.ending)
             last_calm = now;
         if (now - last_calm > parting_seconds)
-            return error_set(err, ERR_DEVICE,
-                             "rank %d was told to end while it waited for rank %d on %s: a rank has "
-                             "died, or the job was stopped",
-                             j->base.rank, peer, j->base.hosts[peer]);
+            return error_set(
+                err, ERR_DEVICE,
+                "rank %d was told to end while it waited for rank %d on %s: a rank has "
+                "died, or the job was stopped",
+                j->base.rank, peer, j->base.hosts[peer]);
         pause_after(now - start);
     }
 }

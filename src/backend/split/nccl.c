@@ -59,7 +59,8 @@ bool card_link_open(split_job *job, backend *card, card_link *out, error *err)
     nccl_group group = NULL;
     trial t = {0};
     *out = (card_link){0};
-    bool ok = nccl_library_load(&out->library, err) && start_trial(card, job->rank, &out->trial_plan, &t, err) &&
+    bool ok = nccl_library_load(&out->library, err) &&
+              start_trial(card, job->rank, &out->trial_plan, &t, err) &&
               (job->rank > 0 || nccl_ok(out, nccl->GetUniqueId(&ids[0]), err));
     if (!job_agree(job, ok, err) || !ok || !job_gather(job, ids, sizeof *ids, err))
         return false;
