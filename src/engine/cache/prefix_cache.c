@@ -10,7 +10,6 @@ enum {
     PAGES_A_READ = 16,
     BYTES_A_READ = 14 << 20, /* about one decode step of a fast disk */
     QUEUE_SHARE = 4,         /* of the snapshots' memory, for writes that wait for the disk */
-    QUEUED_PAGES = 12, /* or, if it can spare that, for a little more than lie between stops */
 };
 
 struct prefix_cache {
@@ -27,8 +26,9 @@ bool prefix_cache_open(engine *e, const scheduler_options *options, prefix_cache
         return error_no_memory(err);
     uint64_t memory = engine_memory(e)->snapshot_bytes;
     uint64_t share = memory / QUEUE_SHARE;
-    uint64_t pages = (uint64_t)QUEUED_PAGES * engine_model(e)->plan.page_bytes;
-    uint64_t queue = options->disk_dir ? MAX_OF(share, MIN_OF(pages, memory - share)) : 0;
+    if (pages_suffice(&engine_model(e)->plan)) /* few snapshots, and large pages */
+        share = memory - share;
+    uint64_t queue = options->disk_dir ? share : 0;
     if (options->disk_dir && !disk_open(e, options, queue, &c->disk, err)) {
         free(c);
         return false;
