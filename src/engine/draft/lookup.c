@@ -13,6 +13,10 @@ enum {
     LONGEST_COMPARED = 64,
     SLOTS_A_TOKEN = 2,
     FEWEST_SLOTS = 1 << 14,
+    /* A long prompt is indexed from its end, over many steps. All at once, it would take longer
+     * than a short reply can gain. */
+    INDEXED_AT_ONCE = 16384,
+    INDEXED_A_STEP = 2048,
 };
 
 static int slots_for(int n_tokens)
@@ -42,18 +46,34 @@ static int32_t *slot_of(const lookup_index *index, const int32_t *text, int end,
     return &index->ends[(hash >> 32) * (uint64_t)index->n_slots >> 32];
 }
 
+static void index_earlier(lookup_index *index, const int32_t *text, int n_tokens)
+{
+    for (; n_tokens > 0 && index->first_indexed > SHORT_RUN; n_tokens--) {
+        int end = --index->first_indexed;
+        int32_t *short_run = slot_of(index, text, end, SHORT_RUN);
+        int32_t *long_run = slot_of(index, text, end, LONG_RUN);
+        *short_run = MAX_OF(*short_run, end);
+        *long_run = MAX_OF(*long_run, end);
+    }
+}
+
 /* Indexes the runs that have a token after them. False if there is no memory for that. */
 static bool catch_up(lookup_index *index, const int32_t *text, int n_text)
 {
     if (index->n_slots / SLOTS_A_TOKEN < n_text) {
         free(index->ends);
-        index->ends = calloc(1, lookup_index_bytes(n_text));
-        index->n_slots = index->ends ? slots_for(n_text) : 0;
-        index->n_indexed = SHORT_RUN;
+        *index = (lookup_index){.ends = calloc(1, lookup_index_bytes(n_text)),
+                                .distance = index->distance};
+        if (!index->ends)
+            return false;
+        index->n_slots = slots_for(n_text);
+        index->first_indexed = index->n_indexed = n_text;
+        index_earlier(index, text, INDEXED_AT_ONCE);
     }
-    for (int end; index->ends && (end = index->n_indexed) < n_text; index->n_indexed++)
+    for (int end; (end = index->n_indexed) < n_text; index->n_indexed++)
         *slot_of(index, text, end, SHORT_RUN) = *slot_of(index, text, end, LONG_RUN) = end;
-    return index->ends != NULL;
+    index_earlier(index, text, INDEXED_A_STEP);
+    return true;
 }
 
 static int match_length(const int32_t *text, int n_text, int end)
