@@ -42,3 +42,17 @@ jobs:
           MTL_DEBUG_LAYER: 1
           MTL_SHADER_VALIDATION: 1
         run: build/rorqual selftest
+
+  formula:
+    runs-on: macos-15
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - name: Install the checkout through Homebrew, and run the formula's test
+        run: |
+          git checkout -B main
+          brew tap local/rorqual "$PWD"
+          brew install --HEAD local/rorqual/rorqual
+          brew test local/rorqual/rorqual

@@ -11,6 +11,7 @@
 enum { CONTEXT = 1 << 20, MAX_DISPATCHES_PER_LAYER = 18, MAX_BOUND = 4096 };
 
 typedef struct {
+    synth_options options;
     model *model;
     backend *device;
     const void *bound[MAX_BOUND]; /* each binding of the model's file in the last step */
@@ -25,6 +26,17 @@ static void note_bindings(void *context, const emu_dispatch *d)
             b->bound[b->n_bound++] = d->buffers[i].data;
 }
 
+static void load(bench *b)
+{
+    backend_limits limits = {.n_rows = b->device->device.prefill_rows,
+                             .n_outputs = DECODE_ROWS,
+                             .n_slots = 1,
+                             .n_pages = 1,
+                             .max_tokens = CONTEXT};
+    error err;
+    assert_ok(b->device->api->load(b->device, &b->model->plan, &limits, (progress){0}, &err), &err);
+}
+
 /* The limits are those that Macs with 128 and 512 GB report. */
 static int open_bench(void **state, synth_shape shape)
 {
@@ -34,18 +46,13 @@ static int open_bench(void **state, synth_shape shape)
     error err;
     mock_metal.settings.dry = 1;
     mock_metal.settings.max_buffer_mib = 80 << 10;
-    mock_metal.settings.working_set_mib = (shape == SYNTH_PRO ? 464 : 107) << 10;
+    mock_metal.settings.working_set_mib = (shape == SYNTH_FLASH ? 107 : 464) << 10;
+    b->options = (synth_options){.shape = shape, .hollow = true};
     const char *path = scratch_path("hollow.gguf");
-    assert_ok(synth_write_model(path, &(synth_options){.shape = shape, .hollow = true}, &err),
-              &err);
+    assert_ok(synth_write_model(path, &b->options, &err), &err);
     assert_ok(model_open(path, &b->model, &err), &err);
     assert_ok(backend_open("metal", &(backend_options){0}, &b->device, &err), &err);
-    backend_limits limits = {.n_rows = b->device->device.prefill_rows,
-                             .n_outputs = DECODE_ROWS,
-                             .n_slots = 1,
-                             .n_pages = 1,
-                             .max_tokens = CONTEXT};
-    assert_ok(b->device->api->load(b->device, &b->model->plan, &limits, (progress){0}, &err), &err);
+    load(b);
     mock_metal.observe = note_bindings;
     mock_metal.context = b;
     return 0;
@@ -61,6 +68,11 @@ static int open_pro(void **state)
     return open_bench(state, SYNTH_PRO);
 }
 
+static int open_glm(void **state)
+{
+    return open_bench(state, SYNTH_GLM);
+}
+
 static int close_bench(void **state)
 {
     bench *b = *state;
@@ -71,24 +83,31 @@ static int close_bench(void **state)
     return 0;
 }
 
-static mock_counts count_step(bench *b, bool prefill, int n_rows, int first_position)
+static mock_counts count(bench *b, step s, int first_position)
 {
     static step_row rows[2048];
-    assert_true(n_rows <= (int)COUNT_OF(rows));
-    for (int i = 0; i < n_rows; i++)
+    static int32_t outputs[DECODE_ROWS];
+    assert_true(s.n_rows <= (int)COUNT_OF(rows));
+    for (int i = 0; i < s.n_rows; i++)
         rows[i] = (step_row){.position = first_position + i};
-    int32_t output = n_rows - 1;
-    step s = {
-        .prefill = prefill, .n_rows = n_rows, .rows = rows, .n_outputs = 1, .outputs = &output};
+    for (int i = 0; i < s.n_outputs; i++)
+        outputs[i] = s.n_rows - s.n_outputs + i;
+    s.rows = rows;
+    s.outputs = outputs;
     mock_metal.counts = (mock_counts){0};
     b->n_bound = 0;
     error err;
     assert_ok(b->device->api->submit(b->device, &s, &err), &err);
-    assert_true(prefill || mock_metal.counts.waits == 0);
+    assert_true(s.prefill || mock_metal.counts.waits == 0);
     assert_ok(b->device->api->wait(b->device, &err), &err);
     mock_counts c = mock_metal.counts;
     assert_int_equal(c.buffers + c.views + c.pipelines + c.live_objects, 0);
     return c;
+}
+
+static mock_counts count_step(bench *b, bool prefill, int n_rows, int first_position)
+{
+    return count(b, (step){.prefill = prefill, .n_rows = n_rows, .n_outputs = 1}, first_position);
 }
 
 static void decoding_takes_few_dispatches_and_one_wait(void **state)
@@ -145,7 +164,7 @@ static void each_matrix_goes_to_one_dispatch_straight_from_the_file(void **state
         if (o->kind != OP_INDEX_SELECT)
             continue;
         n_indexers++;
-        last_without_choice = 4 * o->index_select.top_k + 2;
+        last_without_choice = o->index_select.keys.ratio * (o->index_select.top_k + 1) - 2;
     }
     check_bindings(b, last_without_choice, n_indexers);
     check_bindings(b, last_without_choice + 1, 0);
@@ -180,6 +199,33 @@ static void a_long_prefill_stops_at_a_killed_command_buffer(void **state)
     assert_int_equal(count_step(b, false, 1, 0).waits, 1);
 }
 
+/* It comes last, because it changes the plan. */
+static void a_drafter_adds_few_dispatches(void **state)
+{
+    bench *b = *state;
+    const int position = 65536;
+    long plain = count_step(b, false, 1, position).dispatches;
+    const char *support = b->model->has_own_drafter ? NULL : scratch_path("support.gguf");
+    b->options.dspark = true;
+    error err;
+    assert_ok((!support || synth_write_model(support, &b->options, &err)) &&
+                  model_add_drafter(b->model, support, &err),
+              &err);
+    load(b);
+    const plan *p = &b->model->plan;
+    int n_rows = p->drafter.n_rows;
+    int n_layers = p->ops[p->n_ops - 1].layer + 1 - b->model->n_layers;
+    long upkeep = count_step(b, false, 1, position).dispatches - plain;
+    step pass = {
+        .n_rows = n_rows, .n_outputs = n_rows, .first_op = p->drafter.first_op, .end_op = p->n_ops};
+    mock_counts c = count(b, pass, position);
+    print_message("%s, %s: %ld more in the main pass, %ld in its own\n", b->model->name,
+                  p->drafter.name, upkeep, c.dispatches);
+    assert_in_range(upkeep, 1, MAX_DISPATCHES_PER_LAYER);
+    assert_in_range(c.dispatches, n_layers, MAX_DISPATCHES_PER_LAYER * (n_layers + 2));
+    assert_int_equal(c.waits, 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -187,7 +233,9 @@ int main(void)
         cmocka_unit_test(each_matrix_goes_to_one_dispatch_straight_from_the_file),
         cmocka_unit_test(prefill_is_committed_in_more_pieces_as_the_context_grows),
         cmocka_unit_test(a_long_prefill_stops_at_a_killed_command_buffer),
+        cmocka_unit_test(a_drafter_adds_few_dispatches),
     };
     return cmocka_run_group_tests_name("Flash", tests, open_flash, close_bench) +
-           cmocka_run_group_tests_name("PRO", tests, open_pro, close_bench);
+           cmocka_run_group_tests_name("PRO", tests, open_pro, close_bench) +
+           cmocka_run_group_tests_name("GLM", tests, open_glm, close_bench);
 }

@@ -315,6 +315,12 @@ static void bandwidth_is_measured(void **state)
                   b->api->measure_bandwidth(b, &bytes_per_second, &err),
               &err);
     assert_true(bytes_per_second > 0 && isfinite(bytes_per_second));
+
+    bytes_per_second = 0;
+    assert_ok(b->api->load(b, &micro->plan, &smallest_limits, (progress){0}, &err), &err);
+    mock_metal.settings.max_buffer_mib = 1; /* so it can only read the weights */
+    assert_ok(b->api->measure_bandwidth(b, &bytes_per_second, &err), &err);
+    assert_true(bytes_per_second > 0 && isfinite(bytes_per_second));
     b->api->close(b);
 }
 

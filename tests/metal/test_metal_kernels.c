@@ -196,8 +196,8 @@ static void tiny_cases_match_in_both_thread_orders(void **state)
     assert_true(n > 0);
 }
 
-/* Three rows of each, and no deeper than the second round of the selection: the rest of the
- * selftest takes minutes here. */
+/* Three rows of each, with narrow experts, and no deeper than the second round of the selection:
+ * the rest of the selftest takes minutes here. */
 static void real_cases_match_in_both_thread_orders(void **state)
 {
     (void)state;
@@ -207,6 +207,9 @@ static void real_cases_match_in_both_thread_orders(void **state)
         if (strcmp(shortened.shape->name, "flash") != 0 &&
             strcmp(shortened.shape->name, "glm") != 0)
             continue;
+        test_shape shape = *shortened.shape;
+        shape.expert_width = 256;
+        shortened.shape = &shape;
         shortened.max_rows = MIN_OF(shortened.max_rows ? shortened.max_rows : 3, 3);
         shortened.start = MIN_OF(shortened.start, 70001);
         judge(&shortened);

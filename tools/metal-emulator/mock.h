@@ -17,6 +17,7 @@
     X(intel, 0, "the GPU is not Apple's")                                                          \
     X(max_threads, 384, "in a threadgroup, as for a pipeline that needs many registers")           \
     X(dry, 0, "count dispatches and do not run them")                                              \
+    X(count_loads, 0, "use the kernels that count their loads, where the build has them")          \
     X(fail_compile, 0, "every library fails to compile")                                           \
     X(fail_commit, 0, "the command buffer with this number, counted from 1, is killed")            \
     X(report, 0, "print the counts at exit")
@@ -31,6 +32,7 @@ typedef struct {
     long buffers, views, pipelines; /* made */
     long live_objects;
     long resident_bytes;
+    long view_loads; /* with count_loads */
 } mock_counts;
 
 typedef struct {

@@ -144,7 +144,7 @@ static void run_oldest(obj queue)
     o->commands.start_seconds = clock_seconds();
     for (int n = 0; n < o->commands.n_dispatches; n++) {
         if (!o->commands.failure && !mock_metal.settings.dry)
-            emu_run(&all[n].dispatch);
+            mock_metal.counts.view_loads += emu_run(&all[n].dispatch);
         for (int i = 0; i < EMU_ARGUMENTS; i++)
             if (all[n].buffers[i])
                 mock_release(all[n].buffers[i], NULL);

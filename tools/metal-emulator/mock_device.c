@@ -6,6 +6,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 enum { PAGE_BYTES = 16384, MTLDataTypeHalf = 16, MTLDataTypeBool = 53 };
 
@@ -41,8 +43,15 @@ static obj make_buffer(void *pages, uint64_t length, uint64_t options)
     RULE(length, "a buffer is empty");
     if (length > mock_max_buffer_length(NULL, NULL))
         return NULL;
-    obj o = mock_make("MTLBuffer", pages ? 0 : length);
+    /* A large one takes memory only where it is used, which the sanitizer's allocator would not. */
+    bool is_mapped = !pages && length > 64 * MIB;
+    obj o = mock_make("MTLBuffer", pages || is_mapped ? 0 : length);
     o->buffer.data = pages ? pages : o->payload;
+    if (is_mapped)
+        o->buffer.data = mmap(NULL, length, PROT_READ | PROT_WRITE,
+                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    RULE(o->buffer.data != MAP_FAILED, "out of memory");
+    o->buffer.is_mapped = is_mapped;
     o->buffer.length = length;
     o->buffer.is_view = pages;
     return o;
@@ -105,7 +114,10 @@ static void *open_compiled(const char *source)
     size_t n_found = glob(path, 0, NULL, &found) == 0 ? found.gl_pathc : 0;
     for (size_t i = 0; !library && i < n_found; i++) {
         const char *name = found.gl_pathv[i];
-        snprintf(path, sizeof path, "%.*s.so", (int)(strlen(name) - strlen(".metal")), name);
+        int stem_length = (int)(strlen(name) - strlen(".metal"));
+        snprintf(path, sizeof path, "%.*s.counted.so", stem_length, name);
+        if (!mock_metal.settings.count_loads || access(path, R_OK) != 0)
+            snprintf(path, sizeof path, "%.*s.so", stem_length, name);
         if (file_holds(name, source)) {
             library = dlopen(path, RTLD_NOW);
             RULE(library, dlerror());

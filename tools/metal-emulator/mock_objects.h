@@ -23,7 +23,7 @@ struct mtl_object {
         struct {
             void *data;
             uint64_t length;
-            bool is_view;
+            bool is_view, is_mapped;
         } buffer;
         struct {
             obj first_unfinished, last_unfinished, residency_set;

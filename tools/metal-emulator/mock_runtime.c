@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #ifndef MOCK_KERNEL_FOLDER
 #define MOCK_KERNEL_FOLDER "."
@@ -126,6 +127,8 @@ void METHOD(release)
         return;
     RULE(strcmp(self->class_name, "MTLComputeCommandEncoder") != 0,
          "an open encoder is released without endEncoding");
+    if (strcmp(self->class_name, "MTLBuffer") == 0 && self->buffer.is_mapped)
+        munmap(self->buffer.data, self->buffer.length);
     free(self->payload);
     self->payload = NULL;
     mock_metal.counts.live_objects--;

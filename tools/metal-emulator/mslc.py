@@ -23,6 +23,11 @@ SANITIZERS = [
     "-fsanitize=address,alignment,array-bounds,shift-exponent,integer-divide-by-zero",
     *["-fno-sanitize-recover=all", "-mllvm", "-asan-stack=0"],
 ]
+LOAD_HOOKS = 'extern "C" void emu_note_load(ulong address);\n' + "".join(
+    f'extern "C" __attribute__((no_sanitize("coverage"))) void __sanitizer_cov_load{size}(ulong at)'
+    " { emu_note_load(at); }\n"
+    for size in (1, 2, 4, 8, 16)
+)
 # In the order of emu_builtin() in threads.c.
 BUILTINS = [
     "thread_position_in_grid",
@@ -183,11 +188,15 @@ def check_recursion(text: str) -> None:
         raise RejectedError("recursion through one of: " + " ".join(sorted(calls)[:5]))
 
 
-def build(text: str, output: Path, *, sanitize: bool) -> None:
+def build(text: str, output: Path, *, sanitize: bool, count_loads: bool) -> None:
     # Forced inlining and unrolling serve a GPU's registers; here they only slow the compiler.
     for hint in '_Pragma("clang loop unroll(full)")', "__attribute__((always_inline))":
         text = text.replace(hint, "")
     flags = ["-w", "-O2", "-gline-tables-only", "-shared", "-fvisibility=hidden", "-o", str(output)]
+    if count_loads:
+        # Optimised, loops for different numbers of tokens would load the same bytes differently.
+        flags += ["-O0", "-fsanitize-coverage=func,trace-loads", "-fno-sanitize-link-runtime"]
+        text += LOAD_HOOKS
     clang(flags + (SANITIZERS if sanitize else []), text)
 
 
@@ -196,11 +205,12 @@ def main() -> None:
     parser.add_argument("source", type=Path)
     parser.add_argument("-o", "--output", type=Path, help="compile to this file; else only check")
     parser.add_argument("--sanitize", action="store_true")
+    parser.add_argument("--count-loads", action="store_true", help="report each to the emulator")
     options = parser.parse_args()
     try:
         text = translate(options.source)
         if options.output:
-            build(text, options.output, sanitize=options.sanitize)
+            build(text, options.output, sanitize=options.sanitize, count_loads=options.count_loads)
         else:
             check_address_spaces(text)
             check_recursion(text)

@@ -44,6 +44,7 @@ static struct {
     memory_block blocks[MAX_BLOCKS]; /* of threadgroup memory */
     int n_blocks;
     size_t block_bytes;
+    long n_view_loads;
     struct { /* emu::exchanged in metal_stdlib */
         _Alignas(16) uint64_t values[LANES + 1][2];
         uint32_t active, has_result;
@@ -181,8 +182,9 @@ static void run_threadgroup(void)
     } while (pass_barrier());
 }
 
-void emu_run(const emu_dispatch *d)
+long emu_run(const emu_dispatch *d)
 {
+    run.n_view_loads = 0;
     run.dispatch = d;
     run.n_threads = d->threads[0] * d->threads[1] * d->threads[2];
     if (run.n_threads > MAX_THREADS)
@@ -199,6 +201,7 @@ void emu_run(const emu_dispatch *d)
     while (run.n_blocks)
         free(run.blocks[--run.n_blocks].data);
     run.block_bytes = 0;
+    return run.n_view_loads;
 }
 
 /* What follows is called by kernels; include/metal_stdlib declares it. */
@@ -280,6 +283,17 @@ void *emu_buffer(int index, size_t least_bytes, size_t alignment, int is_written
     if (is_written && b->is_read_only)
         fail("buffer %d is read-only, and the kernel may write it", index);
     return b->data;
+}
+
+void emu_note_load(uintptr_t address)
+{
+    for (int i = 1; i < EMU_ARGUMENTS && run.dispatch->buffers[i].data; i++) {
+        const emu_binding *b = &run.dispatch->buffers[i];
+        if (b->is_read_only && address - (uintptr_t)b->data < b->size_bytes) {
+            run.n_view_loads++;
+            return;
+        }
+    }
 }
 
 /* Each block is its own allocation, so that AddressSanitizer sees an overrun. It starts as NaNs. */

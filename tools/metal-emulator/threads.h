@@ -34,6 +34,8 @@ typedef struct {
     bool reverse; /* run threadgroups, SIMD groups and lanes last to first */
 } emu_dispatch;
 
-void emu_run(const emu_dispatch *d);
+/* Returns how many loads from read-only buffers past index 0 it saw, which is 0 unless the kernel
+ * was compiled to count them. */
+long emu_run(const emu_dispatch *d);
 
 #endif

@@ -191,7 +191,7 @@ static swiglu_args swiglu_args_of(const ffn_op *ffn)
                          matrix_args_of(ffn->down, 1), ffn->limit};
 }
 
-/* Where the stage lacks the shared or the routed experts, the others stand in and are not read. */
+/* Where the stage lacks the shared or the routed experts, the others' shapes stand in. */
 static void decode_experts(encoder *e, const op *first, const op *last)
 {
     const ffn_op *shared = &first->ffn;
@@ -206,24 +206,28 @@ static void decode_experts(encoder *e, const op *first, const op *last)
                          .hidden_stride = MAX_OF(shared->gate->n_rows, routed->gate->n_rows),
                          .shared = swiglu_args_of(shared),
                          .routed = swiglu_args_of(routed)};
+    const ffn_op none = {0};
+    const ffn_op *bound_shared = args.n_shared ? shared : &none;
+    const ffn_op *bound_routed = args.n_routed ? routed : &none;
     int n_choices = n_rows * (int)(args.n_shared + args.n_routed);
     binding hidden = take_work(e, sizeof(float) * n_choices * args.hidden_stride);
     double multiply_adds = (double)n_choices * args.hidden_stride * args.n_inputs;
     uint32_t tile = token_tile_for(n_rows);
     uint32_t types = TYPE_BIT(shared->gate->type) | TYPE_BIT(shared->up->type) |
                      TYPE_BIT(routed->gate->type) | TYPE_BIT(routed->up->type);
-    launch(e, &(dispatch){.kernel = {"matvec",
-                                     "experts_up",
-                                     {[MATVEC_TYPES] = types, [MATVEC_TOKEN_TILE] = tile}},
-                          ARGUMENTS(args),
-                          .buffers = {constants_of(e), value_of(e, first->in[0]),
-                                      value_of(e, last->in[1]), hidden, matrix_of(e, shared->gate),
-                                      matrix_of(e, shared->up), matrix_of(e, routed->gate),
-                                      matrix_of(e, routed->up)},
-                          .table_bytes = table_bytes_for(types),
-                          .groups = {args.hidden_stride / UP_ROWS, n_choices},
-                          .n_threads = WIDE_GROUP,
-                          .multiply_adds = 2 * multiply_adds});
+    launch(e,
+           &(dispatch){
+               .kernel = {"matvec",
+                          "experts_up",
+                          {[MATVEC_TYPES] = types, [MATVEC_TOKEN_TILE] = tile}},
+               ARGUMENTS(args),
+               .buffers = {constants_of(e), value_of(e, first->in[0]), value_of(e, last->in[1]),
+                           hidden, matrix_of(e, bound_shared->gate), matrix_of(e, bound_shared->up),
+                           matrix_of(e, bound_routed->gate), matrix_of(e, bound_routed->up)},
+               .table_bytes = table_bytes_for(types),
+               .groups = {args.hidden_stride / UP_ROWS, n_choices},
+               .n_threads = WIDE_GROUP,
+               .multiply_adds = 2 * multiply_adds});
     types = TYPE_BIT(shared->down->type) | TYPE_BIT(routed->down->type);
     int most_distinct = (int)(args.n_shared + n_rows * args.n_routed);
     int n_simds = DIV_UP(most_distinct, DIV_UP(most_distinct, WIDE_SIMDS)); /* in even turns */
@@ -233,8 +237,8 @@ static void decode_experts(encoder *e, const op *first, const op *last)
                           ARGUMENTS(args),
                           .buffers = {constants_of(e), hidden, value_of(e, last->in[1]),
                                       value_of(e, last->in[2]), value_of(e, last->in[3]),
-                                      value_of(e, last->out[0]), matrix_of(e, shared->down),
-                                      matrix_of(e, routed->down)},
+                                      value_of(e, last->out[0]), matrix_of(e, bound_shared->down),
+                                      matrix_of(e, bound_routed->down)},
                           .table_bytes = table_bytes_for(types),
                           .part_bytes = n_choices * SIMD_ROWS * (int)sizeof(float),
                           .groups = {DIV_UP(args.n_outputs, SIMD_ROWS)},

@@ -12,9 +12,8 @@
 _Static_assert(TOKENS_A_PAGE == PAGE_TOKENS, "kernels cannot include the plan");
 _Static_assert(sizeof(row_args) == sizeof(step_row), "kernels read the step's rows as they are");
 
-/* Kernels address the values and the caches with 32 bits, in units of 4 and of 16 bytes. */
+/* Kernels address the values with 32 bits, in units of 4 bytes. */
 static const uint64_t MAX_VALUE_BYTES = 16ULL << 30;
-static const uint64_t MAX_CACHE_BYTES = 64ULL << 30;
 
 /* At 2048 rows a Flash expert gets 48 on average, most of a tile. */
 enum { PREFILL_ROWS = 2048, SCRATCH_BYTES_PER_ROW = 1 << 20 };
@@ -135,9 +134,6 @@ static bool check_budget(const program *g, const gpu *device, error *err)
         return error_set(err, ERR_MEMORY,
                          "a step needs more than %.0f GiB of scratch; use a smaller chunk",
                          GIB(MAX_VALUE_BYTES));
-    if (MAX_OF(g->buffer_bytes[BUFFER_RINGS], g->buffer_bytes[BUFFER_PAGES]) > MAX_CACHE_BYTES)
-        return error_set(err, ERR_MEMORY, "Metal holds up to %.0f GiB of context; lower --ctx",
-                         GIB(MAX_CACHE_BYTES));
     return true;
 }
 
@@ -263,17 +259,16 @@ static bool metal_wait(backend *b, error *err)
     RETURN_POOLED(m, gpu_finish(&m->gpu, err));
 }
 
-static bool time_reading(gpu *device, uint64_t size_bytes, double *bytes_per_second, error *err)
+static bool time_reading(gpu *device, obj memory, uint64_t size_bytes, double *bytes_per_second,
+                         error *err)
 {
     enum { N_RUNS = 4, THREAD_WORDS = 64 };
-    obj memory = NULL;
-    bool ok = gpu_allocate(device, size_bytes, "the bandwidth test", &memory, err);
-    if (ok)
-        memset(gpu_contents(device, memory), 1, size_bytes);
+    obj spare = NULL;
+    bool ok = gpu_allocate(device, 16, "the bandwidth test", &spare, err);
     uint32_t n_words = (uint32_t)(size_bytes / 16);
     dispatch d = {.kernel = {"ends", "read_through"},
                   ARGUMENTS(n_words),
-                  .buffers = {{memory}, {memory}},
+                  .buffers = {{memory}, {spare}},
                   .groups = {DIV_UP(n_words, THREAD_WORDS * WIDE_GROUP)},
                   .n_threads = WIDE_GROUP};
     double best_seconds = INFINITY;
@@ -282,19 +277,38 @@ static bool time_reading(gpu *device, uint64_t size_bytes, double *bytes_per_sec
         ok = gpu_dispatch(device, &d, err) && gpu_finish(device, err);
         best_seconds = fmin(best_seconds, device->busy_seconds - before);
     }
-    objc_drop(&device->rt, &memory);
+    objc_drop(&device->rt, &spare);
     *bytes_per_second = (double)size_bytes / best_seconds;
     return ok;
 }
 
-/* The largest system cache has 192 MB. */
+/* The largest system cache has 192 MB. Weights that are wired already take nothing from the budget.
+ */
+static bool measure_bandwidth(metal *m, double *bytes_per_second, error *err)
+{
+    const weight_map *w = &m->program.weights;
+    uint64_t size_bytes = MIN_OF(1U << 30, m->gpu.max_buffer_bytes);
+    for (size_t i = 0; i < w->n_views; i++) {
+        uint64_t view_bytes = w->views[i].end - w->views[i].start;
+        if (view_bytes >= size_bytes / 2)
+            return time_reading(&m->gpu, w->views[i].buffer, MIN_OF(view_bytes, size_bytes),
+                                bytes_per_second, err);
+    }
+    uint64_t used_bytes = w->view_bytes + allocated_bytes(&m->program);
+    size_bytes = MIN_OF(size_bytes, MAX_OF(m->gpu.working_set_bytes - used_bytes, size_bytes / 4));
+    obj memory = NULL;
+    if (!gpu_allocate(&m->gpu, size_bytes, "the bandwidth test", &memory, err))
+        return false;
+    memset(gpu_contents(&m->gpu, memory), 1, size_bytes);
+    bool ok = time_reading(&m->gpu, memory, size_bytes, bytes_per_second, err);
+    objc_drop(&m->gpu.rt, &memory);
+    return ok;
+}
+
 static bool metal_measure_bandwidth(backend *b, double *bytes_per_second, error *err)
 {
     metal *m = (metal *)b;
-    uint64_t used_bytes = m->program.weights.view_bytes + allocated_bytes(&m->program);
-    uint64_t size_bytes = MIN_OF(1U << 30, m->gpu.max_buffer_bytes);
-    size_bytes = MIN_OF(size_bytes, MAX_OF(m->gpu.working_set_bytes - used_bytes, size_bytes / 4));
-    RETURN_POOLED(m, time_reading(&m->gpu, size_bytes, bytes_per_second, err));
+    RETURN_POOLED(m, measure_bandwidth(m, bytes_per_second, err));
 }
 
 static void metal_close(backend *b)

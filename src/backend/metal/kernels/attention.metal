@@ -40,7 +40,7 @@ INLINE row_list list_rows(constant attend_args &a, device const row_args *rows, 
 struct row_tile {
     device const uchar *base;
     uint format, n_rows;
-    uint lane_offset; // of the lane's row from `base`, in units of 16 bytes
+    uint2 lane_offset; // of the lane's row from `base`: a ulong, which cannot be shuffled
 };
 
 INLINE row_tile find_tile(constant attend_args &a, row_list list, uint index, uint lane,
@@ -58,14 +58,14 @@ INLINE row_tile find_tile(constant attend_args &a, row_list list, uint index, ui
         in_window
             ? ring_offset(a.window, list.slot, list.window_end - list.n_window + entry)
             : paged_offset(a.compressed, page_table, list.slot, a.top_k ? selection[entry] : entry);
-    tile.lane_offset = uint(offset / 16);
+    tile.lane_offset = as_type<uint2>(offset);
     return tile;
 }
 
 // All lanes must call this.
 INLINE device const uchar *row_of(row_tile tile, uint index)
 {
-    return tile.base + 16 * ulong(simd_shuffle(tile.lane_offset, ushort(index)));
+    return tile.base + as_type<ulong>(simd_shuffle(tile.lane_offset, ushort(index)));
 }
 
 // Zeros past the head's end.

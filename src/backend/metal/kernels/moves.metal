@@ -39,7 +39,8 @@ kernel void remember_rows(constant memory_args &a [[buffer(0)]],
     if (place.y >= a.first_row)
         ((device uint *)(rings + ring_offset(a.ring, row.slot, row.position)))[place.x] = value;
     if (is_marked(a.ring, row))
-        ((device uint *)(rings + ring_offset(a.ring, row.mark_slot, row.position)))[place.x] = value;
+        ((device uint *)(rings + ring_offset(a.ring, row.mark_slot, row.position)))[place.x] =
+            value;
 }
 
 // Grid: column, row.
