@@ -44,14 +44,12 @@ static void lookup_proposes_what_followed_the_longest_match(void **state)
 static void lookup_follows_an_edited_copy_from_a_million_tokens_back(void **state)
 {
     (void)state;
-    enum { HISTORY = (1 << 20) - 1000, COPIED = 400, SOURCE = 1000 };
+    enum { HISTORY = (1 << 20) - 100, COPIED = 400, SOURCE = 1000 };
     static int32_t text[HISTORY + COPIED];
     uint64_t random = 1;
     for (int i = 0; i < HISTORY; i++)
         text[i] = (int32_t)test_random(&random, 20);
     lookup_index index = {0};
-    for (int n = HISTORY - 500; n < HISTORY; n++) /* the steps that it takes to index so far back */
-        look_up(&index, text, n);
     int n_right = 0;
     for (int i = 0; i < COPIED; i++) {
         text[HISTORY + i] = i % 100 == 99 ? 77 : text[SOURCE + i];

@@ -18,9 +18,9 @@ typedef struct {
 /* Where the runs of tokens in one growing text last ended. Starts zeroed. */
 typedef struct {
     int32_t *ends;
-    int n_slots;
-    int first_indexed, n_indexed; /* the ends from the first to below the second are in */
-    int distance;                 /* back to the last match */
+    int n_slots, n_indexed;
+    int full_at;  /* the length at which it is made again */
+    int distance; /* back to the last match */
 } lookup_index;
 
 /* The most memory that the index of such a text takes. */

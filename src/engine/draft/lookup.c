@@ -1,6 +1,9 @@
 /* A hash table gives the last place where the text's last 3 tokens occurred, and where its last 8
  * did. It keeps one place a slot and may forget, which only delays a match by a token or two: once
- * found, a match is followed by its distance. The work for a token is the same at any length. */
+ * found, a match is followed by its distance. The work for a token is the same at any length.
+ *
+ * Before the recent tokens, only every 8th long run is indexed. Short runs mean little so far back,
+ * and to index all of a long prompt would take more time than a short reply can gain. */
 #include "engine/draft/drafter.h"
 
 #include "base/util.h"
@@ -11,20 +14,19 @@ enum {
     SHORT_RUN = 3,
     LONG_RUN = 8,
     LONGEST_COMPARED = 64,
-    SLOTS_A_TOKEN = 2,
-    FEWEST_SLOTS = 1 << 14,
-    /* A long prompt is indexed from its end, over many steps. All at once, it would take longer
-     * than a short reply can gain. */
-    INDEXED_AT_ONCE = 16384,
-    INDEXED_A_STEP = 2048,
+    FEWEST_RECENT = 2048,
+    MOST_RECENT = 16384,
 };
 
+static int recent_of(int n_tokens)
+{
+    return MIN_OF(MAX_OF(n_tokens, FEWEST_RECENT), MOST_RECENT);
+}
+
+/* Twice the runs of the recent tokens, of as many to come, and of the earlier ones. */
 static int slots_for(int n_tokens)
 {
-    int n_slots = FEWEST_SLOTS;
-    while (n_slots / SLOTS_A_TOKEN < n_tokens)
-        n_slots *= 2;
-    return n_slots;
+    return 2 * (4 * recent_of(n_tokens) + n_tokens / LONG_RUN);
 }
 
 size_t lookup_index_bytes(int n_tokens)
@@ -46,33 +48,28 @@ static int32_t *slot_of(const lookup_index *index, const int32_t *text, int end,
     return &index->ends[(hash >> 32) * (uint64_t)index->n_slots >> 32];
 }
 
-static void index_earlier(lookup_index *index, const int32_t *text, int n_tokens)
+static bool start_afresh(lookup_index *index, const int32_t *text, int n_text)
 {
-    for (; n_tokens > 0 && index->first_indexed > SHORT_RUN; n_tokens--) {
-        int end = --index->first_indexed;
-        int32_t *short_run = slot_of(index, text, end, SHORT_RUN);
-        int32_t *long_run = slot_of(index, text, end, LONG_RUN);
-        *short_run = MAX_OF(*short_run, end);
-        *long_run = MAX_OF(*long_run, end);
-    }
+    free(index->ends);
+    *index =
+        (lookup_index){.ends = calloc(1, lookup_index_bytes(n_text)), .distance = index->distance};
+    if (!index->ends)
+        return false;
+    index->n_slots = slots_for(n_text);
+    index->n_indexed = MAX_OF(n_text - MOST_RECENT, SHORT_RUN);
+    index->full_at = n_text + recent_of(n_text);
+    for (int end = LONG_RUN; end < index->n_indexed; end += LONG_RUN)
+        *slot_of(index, text, end, LONG_RUN) = end;
+    return true;
 }
 
 /* Indexes the runs that have a token after them. False if there is no memory for that. */
 static bool catch_up(lookup_index *index, const int32_t *text, int n_text)
 {
-    if (index->n_slots / SLOTS_A_TOKEN < n_text) {
-        free(index->ends);
-        *index = (lookup_index){.ends = calloc(1, lookup_index_bytes(n_text)),
-                                .distance = index->distance};
-        if (!index->ends)
-            return false;
-        index->n_slots = slots_for(n_text);
-        index->first_indexed = index->n_indexed = n_text;
-        index_earlier(index, text, INDEXED_AT_ONCE);
-    }
+    if (n_text > index->full_at && !start_afresh(index, text, n_text))
+        return false;
     for (int end; (end = index->n_indexed) < n_text; index->n_indexed++)
         *slot_of(index, text, end, SHORT_RUN) = *slot_of(index, text, end, LONG_RUN) = end;
-    index_earlier(index, text, INDEXED_A_STEP);
     return true;
 }
 
