@@ -13,7 +13,7 @@ set(rocm_definitions RORQUAL_PORTABLE_KERNELS __HIP_PLATFORM_AMD__)
 list(TRANSFORM rocm_definitions PREPEND -D OUTPUT_VARIABLE hip_definitions)
 # Left to itself, clang might fuse a row's arithmetic in one variant of a kernel and not in another.
 set(hip_compile ${RORQUAL_HIP_COMPILER} -x hip ${hip_targets} -std=c++17 -O3 -fPIC -ffp-contract=on
-  -fno-strict-aliasing -Wno-c++11-narrowing ${hip_definitions} -I${CMAKE_SOURCE_DIR}/src
+  -fno-strict-aliasing -mllvm -inline-threshold=100000 -Wno-c++11-narrowing ${hip_definitions} -I${CMAKE_SOURCE_DIR}/src
   -idirafter ${RORQUAL_HIP_INCLUDE} ${hip_flags})
 
 set(rocm_problem "its compiler, headers and libamdhip64 were not all found")

@@ -26,7 +26,12 @@ constexpr bool PORTABLE = false;
 #endif
 #endif
 
+#ifdef __HIP__
+/* rocm.cmake has everything inlined. Forced, it would be before it is simplified, which is slow. */
+#define DEVICE __device__ inline
+#else
 #define DEVICE __device__ __forceinline__
+#endif
 #define KERNEL_ARGS(type) const __grid_constant__ type
 
 constexpr unsigned ALL_LANES = 0xffffffffU;

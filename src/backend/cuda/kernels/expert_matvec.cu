@@ -120,17 +120,26 @@ struct HalfProduct {
         staged[1][lane_id()] = input.values[1];
         input.load();
         __syncwarp();
+#ifdef RORQUAL_PORTABLE_KERNELS
+        for_fragments(ring, strips, nullptr, [&](int strip, int step, const Fragments &w) {
+            add_own_part(sums[0] + 2 * strip, w, staged[0][4 * step + lane_id() % 4]);
+            add_own_part(sums[1] + 2 * strip, w, staged[1][4 * step + lane_id() % 4]);
+        });
+#else
         const uint4 *x = &staged[lane_id() / 4 % ROWS][lane_id() % 4];
         for_fragments(ring, strips, nullptr, [&](int strip, int step, const Fragments &w) {
             uint4 b = x[4 * step];
             mma(sums[strip], w.steps[0], b.x, b.y);
             mma(sums[strip], w.steps[1], b.z, b.w);
         });
+#endif
     }
 
     /* Lane 4g + t returns that of weight row 8t + g. */
     DEVICE float total(int row) const
     {
+        if (PORTABLE)
+            return quad_sums(sums[row]);
         float first_column[4];
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -138,7 +147,7 @@ struct HalfProduct {
         return quad_sums(first_column);
     }
 
-    float sums[2][4] = {};
+    float sums[2][4] = {}; /* of each strip as in mma(), or in the portable kernels of each row */
 };
 
 template <typename Type>

@@ -6,6 +6,59 @@
 /* Padded so that a warp's stores fall in different banks. */
 constexpr int SUM_STRIDE = PAIR_ROWS + 4;
 
+/* A warp's sums go where its ring was. */
+DEVICE float *sums_in(uint8_t *rings, const product_args &a, int warp, int row)
+{
+    return &at<float>(rings + warp * a.ring_bytes, row * SUM_STRIDE);
+}
+
+#ifdef RORQUAL_PORTABLE_KERNELS
+
+/* A slab is decoded once, and the rows then take turns with it. */
+template <typename Type, int>
+DEVICE void multiply(const product_args &a, const WarpShare &share, const Turn &)
+{
+    uint4 *shared = dynamic_shared();
+    auto sums_of = [&](int warp, int row) {
+        return sums_in(&at<uint8_t>(shared, Type::TABLE_BYTES), a, warp, row);
+    };
+    Pass pass = Pass::of_rows(a, blockIdx.y, DECODE_ROWS);
+    WeightRing<Type> ring(share.warp, a, nullptr);
+    Strips<Type> strips = share.strips<Type>();
+    ring.start(strips);
+    Type::fill_table(shared);
+    int place = lane_id() % 4 * 8 + lane_id() / 4;
+    for (int row = 0; row < pass.n_rows; row++)
+        sums_of(share.warp, row)[place] = 0;
+    __syncthreads();
+
+    const uint4 *input = &at<uint4>(
+        a.in.data, ((size_t)pass.first * a.in.width + share.first_column()) / 8 + lane_id() % 4);
+#pragma unroll 1
+    for (int left = share.n_tiles; left > 0; left--) {
+        Fragments slab[4][2];
+        for_fragments(ring, strips, shared, [&](int strip, int step, const Fragments &w) {
+            slab[step % 4][strip] = w;
+            if (strip == 0 || step % 4 < 3)
+                return;
+#pragma unroll 1
+            for (int row = 0; row < pass.n_rows; row++) {
+                float sums[4] = {};
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    add_own_part(sums + i % 2 * 2, slab[i / 2][i % 2],
+                                 input[row * a.in.width / 8 + i / 2 * 4]);
+                sums_of(share.warp, row)[place] += quad_sums(sums);
+            }
+            input += SLAB_COLUMNS / 8;
+        });
+    }
+    __syncthreads();
+    share.write_out(share.split, pass.n_rows, pass.out_row(a, lane_id()), 1, sums_of);
+}
+
+#else
+
 /* The input rows as right operands, loaded a slab ahead: L2 is slow while the weights stream. */
 template <int OCTETS>
 class InputFragments
@@ -73,10 +126,7 @@ DEVICE void multiply(const product_args &a, const WarpShare &share, const Turn &
         });
     }
 
-    /* A warp's sums go where its ring was. */
-    auto sums_of = [&](int warp, int row) {
-        return &at<float>(rings + warp * a.ring_bytes, row * SUM_STRIDE);
-    };
+    auto sums_of = [&](int warp, int row) { return sums_in(rings, a, warp, row); };
 #pragma unroll
     for (int i = 0; i < 8 * OCTETS; i++) {
         int strip = i % 2, octet = i / 8, j = i / 2 % 4;
@@ -87,6 +137,8 @@ DEVICE void multiply(const product_args &a, const WarpShare &share, const Turn &
     __syncthreads();
     share.write_out(share.split, pass.n_rows, lane_row, 1, sums_of);
 }
+
+#endif
 
 /* The published files mix Q8_0 with F16 on one input, so that kernel takes both. */
 template <typename Type, int OCTETS>
@@ -116,7 +168,7 @@ kernel_launch matvec_kernel(product_args *a, int max_rows, const gpu_traits *)
         using Type = decltype(t);
         int sum_bytes = DECODE_ROWS * SUM_STRIDE * sizeof(float);
         a->ring_bytes = MAX_OF(a->n_stages * WeightRing<Type>::STAGE_BYTES, sum_bytes);
-        return launch_of(max_rows > 8 ? matvec<Type, 2> : matvec<Type, 1>,
+        return launch_of(max_rows > 8 ? matvec < Type, PORTABLE ? 1 : 2 > : matvec<Type, 1>,
                          dim3(n_blocks, DIV_UP(max_rows, 16)), PRODUCT_THREADS,
                          Type::TABLE_BYTES + PRODUCT_WARPS * a->ring_bytes);
     });

@@ -154,6 +154,7 @@ DEVICE void products_settle(PanelSums &sums)
         for (int i = 0; i < 8; i++) {
             const uint32_t *from = rows[i / 2 % 2].at + i / 4 * 2 + i % 2;
             values[i] = __uint_as_float(t % 2 ? from[4] : from[0]);
+            hold_here(values[i]);
         }
     }
 }

@@ -2,21 +2,23 @@
  * Each of those has a twin in turn, so that nvcc and the emulator can check all that uses them. */
 #pragma once
 
-template <typename T, typename Combine>
-DEVICE T reduce_lanes(T x, Combine combine)
+template <char HOW, typename T>
+DEVICE T reduce_lanes(T x)
 {
 #pragma unroll
-    for (int distance = 16; distance; distance /= 2)
-        x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    for (int distance = 16; distance; distance /= 2) {
+        T other = __shfl_xor_sync(ALL_LANES, x, distance);
+        x = HOW == '+' ? x + other : HOW == '<' ? min(x, other) : max(x, other);
+    }
     return x;
 }
 
 #undef __reduce_add_sync
 #undef __reduce_min_sync
 #undef __reduce_max_sync
-#define __reduce_add_sync(mask, x) reduce_lanes(x, [](auto a, auto b) { return a + b; })
-#define __reduce_min_sync(mask, x) reduce_lanes(x, [](auto a, auto b) { return a < b ? a : b; })
-#define __reduce_max_sync(mask, x) reduce_lanes(x, [](auto a, auto b) { return a > b ? a : b; })
+#define __reduce_add_sync(mask, x) reduce_lanes<'+'>(x)
+#define __reduce_min_sync(mask, x) reduce_lanes<'<'>(x)
+#define __reduce_max_sync(mask, x) reduce_lanes<'>'>(x)
 
 template <int N>
 struct Words {
@@ -31,6 +33,11 @@ DEVICE void gather(Words<N> x, int first, Words<N> (&out)[COUNT])
     const Words<N> *all = emu_all_lanes(x);
     for (int i = 0; i < COUNT; i++)
         out[i] = all[first + i * STRIDE];
+#elif defined(__HIP__)
+#pragma unroll
+    for (int i = 0; i < COUNT * N; i++)
+        out[i / N].at[i % N] =
+            __builtin_amdgcn_ds_bpermute(4 * (first + i / N * STRIDE), x.at[i % N]);
 #else
 #pragma unroll
     for (int i = 0; i < COUNT * N; i++)
@@ -52,6 +59,15 @@ DEVICE void gather_quad(Words<N> x, Words<N> (&out)[4])
     }
 #else
     gather(x, lane_id() & ~3, out);
+#endif
+}
+
+/* Without it clang first gathers the operands of many products, and runs out of registers. */
+template <typename T>
+DEVICE void hold_here(T &result)
+{
+#ifdef __HIP__
+    asm volatile("" : "+v"(result));
 #endif
 }
 
@@ -86,6 +102,7 @@ DEVICE void wmma(float *sums, Words<8> a, Words<8> b)
     Floats all = {sums[0], sums[1], sums[2], sums[3], sums[4], sums[5], sums[6], sums[7]};
     all = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(__builtin_bit_cast(Halves, a),
                                                      __builtin_bit_cast(Halves, b), all);
+    hold_here(all);
 #pragma unroll
     for (int i = 0; i < 8; i++)
         sums[i] = all[i];
@@ -114,6 +131,9 @@ DEVICE void mma(float *sums, const uint32_t *a, uint32_t b0, uint32_t b1)
         sums[i % 4] =
             dot_halves(rows[t].at[2 * k + row], columns[4 * column + t].at[k], sums[i % 4]);
     }
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        hold_here(sums[i]);
 }
 
 DEVICE void mma_tf32(float *sums, float2 a, float2 b)

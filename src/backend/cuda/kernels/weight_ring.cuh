@@ -191,6 +191,17 @@ struct Strips {
     size_t offset;
 };
 
+#ifdef RORQUAL_PORTABLE_KERNELS
+/* Adds the lane's own part of a quarter to the sums of its two rows. With few input rows, that is
+ * less work than mma(), which moves operands between lanes and always takes eight. */
+DEVICE void add_own_part(float sums[2], const Fragments &w, uint4 x)
+{
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        sums[i % 2] = dot_halves(w.steps[i / 4][i % 4], word_of(x, i / 2), sums[i % 2]);
+}
+#endif
+
 /* Decodes the ring's next tiles, and calls use(strip, 4 * slab + quarter, fragments). */
 template <typename Type, typename Source, typename Use>
 DEVICE void for_fragments(WeightRing<Type> &ring, Source &source, const uint4 *table, Use use)
