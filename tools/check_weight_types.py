@@ -9,8 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import gguf
 import numpy as np
+
+import gguf
 
 SOURCE = Path(__file__).resolve().parent.parent / "src"
 N_BLOCKS = 4096
