@@ -39,8 +39,8 @@ static bool add_loss(void *context, int position, const float *logits)
     scoring *run = context;
     double total = 0;
     for (int i = 0; i < 512; i++)
-        total += exp(logits[i]);
-    run->loss -= log(exp(logits[run->tokens[position + 1]]) / total);
+        total += exp((double)logits[i]);
+    run->loss -= log(exp((double)logits[run->tokens[position + 1]]) / total);
     return true;
 }
 
