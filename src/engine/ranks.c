@@ -96,8 +96,10 @@ static bool open_devices(meeting *m, error *err)
     int device_number = 0;
     for (int rank = 0; rank < job->rank; rank++)
         device_number += on_one_host(job, rank, job->rank);
-    bool ok = engine_open_device(&m->options, device_number, &s->device, err);
+    backend *device;
+    bool ok = engine_open_device(&m->options, device_number, &device, err);
     if (ok) {
+        s->device = device;
         snprintf(own->backend, sizeof own->backend, "%s", s->device->api->name);
         own->has_nvidia_card = s->device->api->locate != NULL;
         own->memory.device = s->device->device;
