@@ -69,7 +69,8 @@ def median_error(expected: str, found: str) -> float:
 
 
 def status_of(pid: int, field: str) -> str:
-    found = re.search(rf"^{field}:\s*(\S+)", Path(f"/proc/{pid}/status").read_text(), re.M)
+    status = Path(f"/proc/{pid}/status").read_text()
+    found = re.search(rf"^{field}:\s*(\S+)", status, re.MULTILINE)
     assert found
     return found[1]
 
