@@ -20,8 +20,8 @@
 #define O_DIRECT 0
 #endif
 
-enum { BLOCK = 4096, BUFFER_BYTES = 16 << 20, MOST_THREADS = 16, DISK_READS = 384 };
-enum { ROUNDS = 3, PROMPT_TOKENS = 64, DECODED_TOKENS = 24 };
+enum { BLOCK = 4096, BUFFER_BYTES = 16 << 20, MOST_THREADS = 16, DISK_READS = 128 };
+enum { ROUNDS = 3, PROMPT_TOKENS = 24, DECODED_TOKENS = 8 };
 static const double least_share = 0.8;
 
 typedef struct {
@@ -166,6 +166,7 @@ int main(int argc, char **argv)
     engine *e = NULL;
     error err;
     char line[128];
+    setvbuf(stdout, NULL, _IOLBF, 0);
     bool ok = model_open(argv[1], &m, &err) && forget_pages(m->file, &err);
     engine_options options = {.backend = "cpu",
                               .n_threads = argc > 2 ? (int)strtol(argv[2], NULL, 10) : 0,

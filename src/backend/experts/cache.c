@@ -107,12 +107,11 @@ cache_slot *cache_hold(expert_cache *c, const expert_bank *bank, int expert)
     return slot ? hold(c, slot) : NULL;
 }
 
-cache_slot *cache_load(expert_cache *c, const expert_bank *bank, int expert, load_urgency urgency,
-                       int n_spare, int most_displaced)
+cache_slot *cache_load(expert_cache *c, const expert_bank *bank, int expert, load_terms terms)
 {
     cache_pool *pool = &c->pools[bank->pool];
-    if (pool->n_free <= n_spare ||
-        (pool->free[0]->expert >= 0 && pool->n_displaced >= most_displaced))
+    if (pool->n_free <= terms.n_spare ||
+        (pool->free[0]->expert >= 0 && pool->n_displaced >= terms.most_displaced))
         return NULL;
     cache_slot *slot = hold(c, pool->free[0]);
     slot->displaced = slot->expert >= 0;
@@ -121,7 +120,8 @@ cache_slot *cache_load(expert_cache *c, const expert_bank *bank, int expert, loa
     slot->expert = bank->first + expert;
     c->slot_of[slot->expert] = slot;
     slot->loading = slot->fresh = true;
-    slot->load = (expert_load){bank, expert, slot->load.slot, .urgency = urgency};
+    slot->load =
+        (expert_load){bank, expert, slot->load.slot, terms.urgency, .passing = terms.passing};
     readers_post(c->readers, &slot->load);
     return slot;
 }

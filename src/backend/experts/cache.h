@@ -39,10 +39,16 @@ void cache_close(expert_cache *c);
 
 /* Holds the slot that has the expert or is loading it. NULL if there is none. */
 cache_slot *cache_hold(expert_cache *c, const expert_bank *bank, int expert);
-/* Holds a free slot, and starts loading an absent expert into it. NULL if fewer than `n_spare`
- * would stay free, or if more than `most_displaced` experts would have made way for held ones. */
-cache_slot *cache_load(expert_cache *c, const expert_bank *bank, int expert, load_urgency urgency,
-                       int n_spare, int most_displaced);
+
+typedef struct {
+    load_urgency urgency;
+    bool passing;       /* as in expert_load */
+    int n_spare;        /* slots that must stay free */
+    int most_displaced; /* experts that may have made way for held ones */
+} load_terms;
+
+/* Holds a free slot, and starts loading an absent expert into it. NULL if the terms forbid it. */
+cache_slot *cache_load(expert_cache *c, const expert_bank *bank, int expert, load_terms terms);
 /* The last release cancels a load. */
 void cache_release(expert_cache *c, cache_slot *slot);
 

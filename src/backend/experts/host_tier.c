@@ -58,7 +58,8 @@ bool host_tier_pin(backend *device, const expert_layout *layout, const sources *
     if (!ranges)
         return error_no_memory(err);
     int n = list_ranges(layout, ranges);
-    bool pinned = device->api->pin && has_room(layout, files);
+    bool fits = has_room(layout, files);
+    bool pinned = fits && device->api->pin;
     bool going = true;
     for (int i = 0; i < n && pinned && going; i++) {
         pinned =
@@ -66,6 +67,6 @@ bool host_tier_pin(backend *device, const expert_layout *layout, const sources *
         going = progress_report(report, (uint64_t)i + 1, (uint64_t)n);
     }
     free(ranges);
-    *route = pinned ? ROUTE_PINNED : ROUTE_STAGED;
+    *route = pinned ? ROUTE_PINNED : fits ? ROUTE_STAGED : ROUTE_SCARCE;
     return going || error_set(err, ERR_CANCELLED, "loading was cancelled");
 }

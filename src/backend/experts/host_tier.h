@@ -5,9 +5,8 @@
 
 #include "backend/experts/readers.h"
 
-/* If the host has room for all the experts and the device agrees, pins their pages in the file's
- * mapping and gives ROUTE_PINNED; otherwise ROUTE_STAGED. Fails only if cancelled or out of memory.
- */
+/* Chooses the route. If the host has room for all the experts and the device agrees, that pins
+ * their pages in the file's mapping. Fails only if cancelled or out of memory. */
 bool host_tier_pin(backend *device, const expert_layout *layout, const sources *files,
                    progress report, read_route *route, error *err);
 

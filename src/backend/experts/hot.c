@@ -104,7 +104,8 @@ bool hot_preload(expert_cache *cache, const uint32_t *n_picks, bool fill_up, pro
     uint64_t n_loads = 0, n_done = 0;
     for (candidate *c = all; c < all + layout->n_experts && (fill_up || c->chance > 0); c++) {
         cache_warm(cache, c->bank->first + c->expert, c->chance * cache_steady_heat);
-        c->slot = cache_load(cache, c->bank, c->expert, LOAD_NOW, 0, INT_MAX);
+        c->slot = cache_load(cache, c->bank, c->expert,
+                             (load_terms){LOAD_NOW, .passing = true, .most_displaced = INT_MAX});
         n_loads += c->slot != NULL;
     }
     bool ok = true;

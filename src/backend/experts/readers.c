@@ -140,10 +140,18 @@ static bool bring(const reader *self, const expert_load *load, int matrix, error
         return sources_read(r->files, source, offset, size_bytes,
                             (uint8_t *)slots->data + (size_t)load->slot * size_bytes, self->buffer,
                             err);
-    const uint8_t *bytes = r->route == ROUTE_PINNED ? source->data + offset : self->buffer.data;
-    return (r->route == ROUTE_PINNED ||
-            tensor_read(source, offset, size_bytes, self->buffer.data, err)) &&
-           r->device->api->fill(r->device, (int)(self - r->threads), slots, load->slot, bytes, err);
+    const uint8_t *bytes = source->data + offset;
+    if (r->route != ROUTE_PINNED) {
+        uint8_t *staged = self->buffer.data + (source->file_offset + offset) % DISK_BLOCK;
+        bool ok = r->route == ROUTE_SCARCE && load->passing
+                      ? sources_read(r->files, source, offset, size_bytes, staged,
+                                     (bounce_buffer){0}, err)
+                      : tensor_read(source, offset, size_bytes, staged, err);
+        if (!ok)
+            return false;
+        bytes = staged;
+    }
+    return r->device->api->fill(r->device, (int)(self - r->threads), slots, load->slot, bytes, err);
 }
 
 /* Under the lock, which it gives up meanwhile. */
@@ -247,14 +255,15 @@ bool readers_open(backend *device, const expert_layout *layout, const sources *f
     for (expert_load *head = r->queues; head < r->queues + URGENCY_COUNT; head++)
         head->previous = head->next = head;
 
+    bool stages = route == ROUTE_STAGED || route == ROUTE_SCARCE;
     int n_threads = route == ROUTE_PINNED ? PINNED_READERS : DISK_READERS;
-    if (route == ROUTE_STAGED) /* one core copies a fraction of what the bus takes */
+    if (stages) /* one core copies a fraction of what the bus takes */
         n_threads = MAX_OF(n_threads, MIN_OF(n_cores - 1, MAX_FILLERS));
     size_t each_bytes = buffer_bytes(layout, route);
     r->all_buffer_bytes = (size_t)n_threads * each_bytes;
     if (each_bytes > 0 && !(r->buffers = pages_allocate(r->all_buffer_bytes)))
         return error_no_memory(err);
-    if (route == ROUTE_STAGED && device->api->pin)
+    if (stages && device->api->pin)
         device->api->pin(device, r->buffers, r->all_buffer_bytes);
     return start_threads(r, n_threads, each_bytes, err);
 }
@@ -286,8 +295,8 @@ void readers_close(readers *r)
 
 void readers_post(readers *r, expert_load *load)
 {
-    *load = (expert_load){load->bank, load->expert, load->slot, load->urgency,
-                          .n_wanted = EXPERT_MATRICES};
+    *load = (expert_load){load->bank,    load->expert,  load->slot,
+                          load->urgency, load->passing, .n_wanted = EXPERT_MATRICES};
     lock(r);
     enqueue(r, load);
     unlock(r);

@@ -20,6 +20,7 @@ typedef struct expert_load {
     int expert; /* within the bank */
     int slot;
     load_urgency urgency;
+    bool passing; /* it says nothing about what decoding will miss */
 
     int n_wanted, n_started, n_ended; /* matrices */
     size_t arrived_bytes;
@@ -31,6 +32,7 @@ typedef enum {
     ROUTE_IN_PLACE, /* from the file into the pools */
     ROUTE_PINNED,   /* from the file's pinned mapping to the device */
     ROUTE_STAGED,   /* through the page cache and a pinned buffer to the device */
+    ROUTE_SCARCE,   /* the same, but passing loads do not enter the page cache: it is too small */
 } read_route;
 
 typedef struct readers readers;

@@ -122,10 +122,12 @@ static void wish_for(wave_runner *w, const routed_layer *layer, const int32_t *i
         }
 }
 
-static int most_displaced(const wave_runner *w, const routed_layer *layer)
+static load_terms terms_for(const wave_runner *w, const routed_layer *layer, load_urgency urgency)
 {
     int n_slots = w->layout->pools[layer->bank->pool].n_slots;
-    return w->piece.prefill ? MAX_OF(n_slots / PREFILL_SHARE, 2) : INT_MAX;
+    return (load_terms){urgency, .passing = w->piece.prefill,
+                        .most_displaced =
+                            w->piece.prefill ? MAX_OF(n_slots / PREFILL_SHARE, 2) : INT_MAX};
 }
 
 /* Starts loads for later layers, in order. They never take a pool's last slot, so the layer that
@@ -138,8 +140,9 @@ static void place_ahead(wave_runner *w)
             wish *x = &list->wishes[list->n_placed];
             if (w->cache->slot_of[layer->bank->first + x->expert])
                 continue;
-            x->slot = cache_load(w->cache, layer->bank, x->expert, list->urgency, 1,
-                                 most_displaced(w, layer));
+            load_terms terms = terms_for(w, layer, list->urgency);
+            terms.n_spare = 1;
+            x->slot = cache_load(w->cache, layer->bank, x->expert, terms);
             if (!x->slot)
                 return;
         }
@@ -156,8 +159,9 @@ static void place_now(wave_runner *w, const routed_layer *layer)
         wish *x = &now->wishes[now->n_placed];
         if (x->slot || x->done)
             continue;
-        x->slot = cache_load(w->cache, layer->bank, x->expert, LOAD_NOW, 0,
-                             holds_any ? most_displaced(w, layer) : INT_MAX);
+        load_terms terms = terms_for(w, layer, LOAD_NOW);
+        terms.most_displaced = holds_any ? terms.most_displaced : INT_MAX;
+        x->slot = cache_load(w->cache, layer->bank, x->expert, terms);
         if (!x->slot)
             return;
         holds_any = true;
