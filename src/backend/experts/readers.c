@@ -14,9 +14,9 @@
 #include <sys/mman.h>
 
 enum {
-    DISK_READERS = 8,
-    PINNED_READERS = 4, /* keep a bus busy, while experts still arrive one after another */
-    GUESS_DEPTH = 2,
+    DISK_READERS = MAX_FILLERS, /* a virtual disk still gained from 8 to 16 */
+    PINNED_READERS = 4,         /* keep a bus busy, while experts still arrive one after another */
+    LEAST_GUESS_DEPTH = 2,
     LONGEST_DISK_READ = 4 << 20,
     CORES_TO_SPIN = 8,
 };
@@ -52,6 +52,8 @@ struct readers {
     expert_load queues[URGENCY_COUNT]; /* each heads a ring of loads with matrices to start */
     expert_load *ended;
     int n_reading;
+    int guess_depth; /* a guess starts only while fewer matrices are being read */
+    int n_guessed;   /* matrices, since the last pacing */
     bool closing;
     error failure;
     uint64_t read_bytes;
@@ -123,7 +125,7 @@ static void end_if_done(readers *r, expert_load *load)
 
 static expert_load *next_load(readers *r)
 {
-    for (int i = 0; i < (r->n_reading < GUESS_DEPTH ? URGENCY_COUNT : LOAD_GUESS); i++)
+    for (int i = 0; i < (r->n_reading < r->guess_depth ? URGENCY_COUNT : LOAD_GUESS); i++)
         if (r->queues[i].next != &r->queues[i])
             return r->queues[i].next;
     return NULL;
@@ -174,6 +176,7 @@ static void read_matrix(const reader *self, expert_load *load)
     size_t size_bytes = ok ? matrix_bytes(load->bank->matrices[matrix]) : 0;
     load->arrived_bytes += size_bytes;
     r->read_bytes += size_bytes;
+    r->n_guessed += load->urgency == LOAD_GUESS;
     if (!ok && load->urgency == LOAD_NOW) {
         load->failed = true;
         r->failure = err;
@@ -243,27 +246,24 @@ bool readers_open(backend *device, const expert_layout *layout, const sources *f
     readers *r = *out = calloc(1, sizeof *r);
     if (!r)
         return error_no_memory(err);
-    int n_cores = host_core_count("");
     *r = (readers){.device = device,
                    .layout = layout,
                    .files = files,
                    .route = route,
-                   .spins = route == ROUTE_PINNED && n_cores >= CORES_TO_SPIN};
+                   .spins = route == ROUTE_PINNED && host_core_count("") >= CORES_TO_SPIN,
+                   .guess_depth = LEAST_GUESS_DEPTH};
     pthread_mutex_init(&r->mutex, NULL);
     pthread_cond_init(&r->has_work.condition, NULL);
     pthread_cond_init(&r->has_ended.condition, NULL);
     for (expert_load *head = r->queues; head < r->queues + URGENCY_COUNT; head++)
         head->previous = head->next = head;
 
-    bool stages = route == ROUTE_STAGED || route == ROUTE_SCARCE;
     int n_threads = route == ROUTE_PINNED ? PINNED_READERS : DISK_READERS;
-    if (stages) /* one core copies a fraction of what the bus takes */
-        n_threads = MAX_OF(n_threads, MIN_OF(n_cores - 1, MAX_FILLERS));
     size_t each_bytes = buffer_bytes(layout, route);
     r->all_buffer_bytes = (size_t)n_threads * each_bytes;
     if (each_bytes > 0 && !(r->buffers = pages_allocate(r->all_buffer_bytes)))
         return error_no_memory(err);
-    if (stages && device->api->pin)
+    if ((route == ROUTE_STAGED || route == ROUTE_SCARCE) && device->api->pin)
         device->api->pin(device, r->buffers, r->all_buffer_bytes);
     return start_threads(r, n_threads, each_bytes, err);
 }
@@ -325,6 +325,16 @@ void readers_cancel(readers *r, expert_load *load)
         load->n_wanted = load->n_started;
         end_if_done(r, load);
     }
+    unlock(r);
+}
+
+/* Wrong guesses that are under way delay the real choice. So only as many run at once as would
+ * have ended by now, or half as many if some have not. */
+void readers_pace(readers *r)
+{
+    lock(r);
+    r->guess_depth = MAX_OF(r->n_reading ? r->n_guessed / 2 : r->n_guessed, LEAST_GUESS_DEPTH);
+    r->n_guessed = 0;
     unlock(r);
 }
 

@@ -52,6 +52,8 @@ void readers_post(readers *r, expert_load *load);
 size_t readers_hurry(readers *r, expert_load *load);
 /* No more of its matrices are started. It must still be collected. */
 void readers_cancel(readers *r, expert_load *load);
+/* Call this when the guesses so far are due. */
+void readers_pace(readers *r);
 
 /* The loads that have ended, whole or not, linked by `next`. With `wait`, at least one. */
 expert_load *readers_collect(readers *r, bool wait);

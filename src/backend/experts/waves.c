@@ -211,6 +211,8 @@ static bool ask_for_experts(wave_runner *w, const routed_layer *layer, error *er
     if (!b->api->read(b, region_of(w, layer, layer->ids), w->ids, err) ||
         !cache_collect(w->cache, false, err))
         return false;
+    if (w->ahead[index].n > 0 && w->ahead[index].urgency == LOAD_GUESS)
+        readers_pace(w->cache->readers);
     wish_for(w, layer, w->ids, &w->now);
     take_stock(w, layer);
     drop_ahead(w, index + 1);
