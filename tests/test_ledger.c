@@ -173,6 +173,7 @@ static void the_commands_show_the_plan_and_keep_to_it(void **state)
         assert_contains(r.log, "of experts through a cache of");
     }
     assert_int_equal(access(scratch_path("cache/rorqual/hot-experts"), R_OK), 0);
+    assert_contains(r.log, "experts: 100% cached, nothing read");
     r = program_run(span_of(""),
                     ARGUMENTS("bench", "-m", path, "--backend", "cpu", "--ssd-streaming",
                               "--memory", "40M", "--depth", "8", "--steps", "2"));
