@@ -168,8 +168,8 @@ static double best_gain(device d, int percent)
     double best = 1, n_tokens = 1;
     for (int k = 1; k <= 5; k++) {
         n_tokens += pow(percent / 100.0, k);
-        best =
-            fmax(best, n_tokens / (1 + k * d.row_cost + DIV_UP(k, d.tokens_a_pass) * d.pass_cost));
+        int n_passes = DIV_UP(k, d.tokens_a_pass);
+        best = fmax(best, n_tokens / (1 + k * d.row_cost + n_passes * d.pass_cost));
     }
     return best;
 }
