@@ -2,8 +2,7 @@
 #include "../../tools/metal-emulator/mock.h"
 #include "base/util.h"
 #include "engine/engine.h"
-#include "support/testing.h"
-#include "synth/model_file.h"
+#include "support/streaming.h"
 
 #include <math.h>
 
@@ -304,6 +303,61 @@ static void timing_each_op_changes_no_result(void **state)
     b->api->close(b);
 }
 
+/* A prefill step, a block of three rows and one row. */
+static void run_with_cache(const model *m, uint64_t cache_bytes, float *out)
+{
+    static const int n_rows[] = {4, 3, 1};
+    backend_limits limits = smallest_limits;
+    limits.expert_cache_bytes = cache_bytes;
+    backend *b = NULL;
+    error err;
+    assert_ok(backend_open("metal", &(backend_options){0}, &b, &err) &&
+                  experts_wrap(b, NULL, &b, &err) &&
+                  b->api->load(b, &m->plan, &limits, (progress){0}, &err) &&
+                  b->api->map_page(b, 0, 0, 0, &err),
+              &err);
+    for (int i = 0, first = 0; i < (int)COUNT_OF(n_rows); first += n_rows[i++]) {
+        step_row rows[DECODE_ROWS];
+        for (int k = 0; k < n_rows[i]; k++)
+            rows[k] = (step_row){.position = first + k, .token = tokens[first + k]};
+        step s = {.prefill = i == 0,
+                  .n_rows = n_rows[i],
+                  .rows = rows,
+                  .n_outputs = n_rows[i],
+                  .outputs = (int32_t[]){0, 1, 2, 3}};
+        region all = {REGION_VALUE, m->plan.logits, 0, sizeof(float) * n_rows[i] * m->n_vocab};
+        assert_ok(b->api->submit(b, &s, &err) && b->api->wait(b, &err) &&
+                      b->api->read(b, all, out + first * m->n_vocab, &err),
+                  &err);
+    }
+    b->api->close(b);
+}
+
+/* Under the limit, the larger stacks of experts would not fit one buffer. */
+static void streamed_experts_of_mixed_types_give_the_bits_of_resident_ones(void **state)
+{
+    (void)state;
+    static logits resident, streamed;
+    synth_options options = {.weights = SYNTH_MIXED, .seed = 4, .n_layers = 2, .n_experts = 96};
+    model *m = open_synthetic("mixed.gguf", options, false);
+    run_with_cache(m, RESIDENT, resident.rows[0]);
+    assert_true(isnormal(resident.rows[0][0]));
+    mock_metal.settings.max_buffer_mib = 2;
+    mock_metal.settings.reverse = 1;
+    const uint64_t cache_bytes[] = {SMALLEST_CACHE, 1 << 30};
+    for (size_t i = 0; i < COUNT_OF(cache_bytes); i++) {
+        streamed = (logits){0};
+        run_with_cache(m, cache_bytes[i], streamed.rows[0]);
+        assert_memory_equal(&resident, &streamed, sizeof resident);
+    }
+    engine *e = NULL;
+    engine_options whole = options_for("metal");
+    error err;
+    assert_false(engine_open(m, &whole, &e, &err));
+    assert_contains(err.message, "one buffer may have 2 MiB");
+    model_close(m);
+}
+
 static void bandwidth_is_measured(void **state)
 {
     (void)state;
@@ -324,8 +378,11 @@ static void bandwidth_is_measured(void **state)
     b->api->close(b);
 }
 
-int main(void)
+/* An argument such as "streamed*" chooses tests. */
+int main(int argc, char **argv)
 {
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
 #define TEST(name) cmocka_unit_test_teardown(name, check_and_reset)
     const struct CMUnitTest tests[] = {
         TEST(the_model_is_right_through_several_resident_views),
@@ -340,6 +397,7 @@ int main(void)
         TEST(loading_can_be_cancelled),
         TEST(only_a_mac_without_an_apple_gpu_falls_back_to_the_cpu),
         TEST(timing_each_op_changes_no_result),
+        TEST(streamed_experts_of_mixed_types_give_the_bits_of_resident_ones),
         TEST(bandwidth_is_measured),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);

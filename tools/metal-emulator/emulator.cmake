@@ -17,12 +17,15 @@ set_source_files_properties(${emulator}/threads.c PROPERTIES
 set_source_files_properties(${metal_folder}/objc.c PROPERTIES
   COMPILE_DEFINITIONS RORQUAL_METAL_MOCK="${CMAKE_BINARY_DIR}/libmetal_mock.so")
 
-# Unlike RORQUAL_SANITIZE, this leaves the CPU's path, which the kernels are compared with, fast.
+# Unlike RORQUAL_SANITIZE, this leaves the exact path, which the kernels are compared with, fast.
 option(RORQUAL_METAL_SANITIZE "Sanitize the Metal host and kernels (with CC=clang-19)" OFF)
 if(RORQUAL_METAL_SANITIZE)
   set(kernel_flags --sanitize)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -gline-tables-only)
   set_property(SOURCE ${metal_sources} APPEND PROPERTY COMPILE_OPTIONS -O1 -UNDEBUG ${sanitizers})
+  # Only the exact path is run, and these take the longest to optimise.
+  set_property(SOURCE ${CMAKE_SOURCE_DIR}/src/backend/cpu/fast/kernels.c APPEND PROPERTY
+    COMPILE_OPTIONS -O0)
   target_compile_options(metal_mock PRIVATE -O1 ${sanitizers})
   target_link_options(rorqual_core PUBLIC ${sanitizers})
 endif()
