@@ -105,7 +105,9 @@ void METHOD(dispatch, mtl_size groups, mtl_size threads)
             mock_retain(next->buffers[i], NULL);
     obj commands = self->encoding_into;
     size_t n = (size_t)commands->commands.n_dispatches++;
-    encoded_dispatch *all = realloc(commands->payload, (n + 1) * sizeof *all);
+    encoded_dispatch *all = commands->payload;
+    if ((n & (n + 1)) == 0) /* so it doubles */
+        all = realloc(all, (2 * n + 1) * sizeof *all);
     RULE(all, "out of memory");
     commands->payload = all;
     all[n] = *next;
