@@ -75,6 +75,27 @@ static void importance_moves_the_error_to_other_columns(void **state)
     }
 }
 
+static void rounding_does_not_shrink_the_weights(void **state)
+{
+    (void)state;
+    uint64_t seed = 5;
+    float x[N], ones[N], blocks[N], decoded[N];
+    for (int i = 0; i < N; i++) {
+        x[i] = normal(&seed);
+        ones[i] = 1;
+    }
+    for (size_t t = 0; t < COUNT_OF(types); t++) {
+        type_encode(types[t].type, x, ones, N, blocks);
+        type_decode(types[t].type, blocks, decoded, N);
+        double own = 0, cross = 0;
+        for (int i = 0; i < N; i++) {
+            own += x[i] * x[i];
+            cross += x[i] * decoded[i];
+        }
+        assert_true(fabs(cross / own - 1) < 0.02);
+    }
+}
+
 static float odd_value(int kind, int i, uint64_t *seed)
 {
     switch (kind) {
@@ -141,6 +162,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(normal_values_lose_little_at_any_scale),
         cmocka_unit_test(importance_moves_the_error_to_other_columns),
+        cmocka_unit_test(rounding_does_not_shrink_the_weights),
         cmocka_unit_test(odd_blocks_stay_finite_and_near),
         cmocka_unit_test(mxfp4_keeps_values_that_it_can_hold),
     };

@@ -55,6 +55,25 @@ static void encode_mxfp4(const float *x, uint8_t *block)
         memcpy(block, finer, sizeof finer);
 }
 
+/* The fit with the least error is too small, by about 8% at two bits. Unlike the rest of the error,
+ * that adds up over an expert's three matrices and over the experts, so the units are stretched. */
+static void restore_gain(tensor_type type, const float *x, const float *importance, uint8_t *block)
+{
+    float decoded[LONG_BLOCK], own = 0, cross = 0, miss = 0;
+    type_decode(type, block, decoded, LONG_BLOCK);
+    for (int i = 0; i < LONG_BLOCK; i++) {
+        own += importance[i] * x[i] * x[i];
+        cross += importance[i] * x[i] * decoded[i];
+        miss += importance[i] * (x[i] - decoded[i]) * (x[i] - decoded[i]);
+    }
+    if (2 * miss >= own) /* mostly noise, as around a lone large value in IQ2_XXS */
+        return;
+    float stretch = fminf(own / cross, 1.2F);
+    uint8_t *unit = type == TYPE_Q2_K ? block + 80 : block;
+    for (int left = type == TYPE_IQ2_XXS ? 1 : 2; left > 0; left--, unit += 2)
+        half_store(unit, fminf(stretch * half_load(unit), LARGEST_WEIGHT));
+}
+
 static void encode_long_block(tensor_type type, const float *x, const float *importance,
                               uint8_t *block)
 {
@@ -74,6 +93,7 @@ static void encode_long_block(tensor_type type, const float *x, const float *imp
         encode_q4_k(x, costs, block);
     else
         encode_iq2_xxs(x, costs, block);
+    restore_gain(type, x, importance, block);
 }
 
 bool type_takes_importance(tensor_type type)

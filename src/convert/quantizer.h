@@ -7,7 +7,7 @@
 enum { LARGEST_WEIGHT = 65504, LONG_BLOCK = 256 };
 
 /* Q2_K, Q4_K and IQ2_XXS minimise the sum of importance * sqrt(variance + x * x) * error^2, with
- * the variance of the value's block. */
+ * the variance of the value's block, and then scale the block so that it has not shrunk. */
 bool type_takes_importance(tensor_type type);
 
 /* Encodes whole blocks as F32, F16, Q8_0, MXFP4 or one of those three. Values are finite, and no
