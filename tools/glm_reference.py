@@ -12,10 +12,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 import torch
 from transformers import GlmMoeDsaConfig, GlmMoeDsaForCausalLM
+
+import gguf
 
 # A parameter's name in transformers, after "model." and "layers.N.", and its name in the file.
 NAMES = {
