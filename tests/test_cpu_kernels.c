@@ -59,7 +59,7 @@ static void long_runs_and_wide_rows_pass_too(void **state)
     const cpu_kernels *sets[MAX_KERNEL_SETS];
     cpu_fast_kernels(sets);
     const char *filter =
-        "/small/,project/q4_k/pro,hc_pre/f16/pro/decode,index_select/2k/flash/decode";
+        "/small/,few-heads,project/q4_k/pro,hc_pre/f16/pro/decode,index_select/2k/flash/decode";
     assert_string_equal(run_selftest(open_cpu(sets[0], 2), filter, false).failures, "");
 }
 

@@ -6,6 +6,7 @@ const test_shape tiny_shape = {"tiny", 512, 8, 256, 2, 256, 16, 32, 256};
 /* The same widths, for runs too long for an emulator. */
 static const test_shape small = {"small", 512, 8, 256, 2, 256, 16, 32, 256};
 static const test_shape narrow = {"narrow", .width = 256, .expert_width = 256};
+static const test_shape few_heads = {"few-heads", .n_heads = 2, .top_k = 32};
 static const test_shape flash = {"flash", 4096, 64, 1024, 8, 1024, 64, 512, 2048};
 static const test_shape pro = {"pro", 7168, 128, 1536, 16, 1024, 64, 1024, 3072};
 static const test_shape glm = {"glm", 6144, 64, 2048, 64, 256, 32, 2048, 2048};
@@ -120,6 +121,7 @@ const test_case test_cases[] = {
     {"attend/window", case_attend, TINY, TYPE_F32, 0, 0, 20},
     {"attend/window", case_attend, &small, TYPE_F32, 0, 0, 0},
     {"attend/4", case_attend, TINY, TYPE_F32, 4, 0, 167},
+    {"attend/4", case_attend, &few_heads, TYPE_F32, 4, 0, 167},
     {"attend/4", case_attend, &small, TYPE_F32, 4, 0, 0},
     {"attend/128", case_attend, TINY, TYPE_F32, 128, 5000, 13},
     {"attend/128", case_attend, &small, TYPE_F32, 128, 5000, 167},

@@ -37,8 +37,7 @@ static attend_job job_of(const op_call *call)
                       .key_width =
                           (is_latent ? o->latent_attend.rows.row : o->attend.window.row).width};
     job.value_width = value_width(call, o->in[0]) / job.n_heads;
-    bool suits = job.value_width % FAST_COLUMNS == 0 && job.key_width % FAST_FLOATS == 0 &&
-                 job.n_heads % MIX_HEADS == 0;
+    bool suits = job.value_width % FAST_COLUMNS == 0 && job.key_width % FAST_FLOATS == 0;
     job.kernels = suits ? call->cpu->kernels : &exact_kernels;
     int wanted_parts = DIV_UP(call->cpu->n_threads, call->n_rows);
     job.task_heads = (int)round_up((size_t)DIV_UP(job.n_heads, wanted_parts), MIX_HEADS);
@@ -57,11 +56,18 @@ static void carve_state(carver *own, head_state *s)
     s->product_scratch = carve(own, product_scratch_bytes(s->job->key_width), 1);
 }
 
+/* With idle ones, whose weights are 0, to make up the kernel's number. */
+static size_t mixed_heads(const head_state *s)
+{
+    return round_up((size_t)s->n_heads, MIX_HEADS);
+}
+
 static void attend_to_panel(head_state *s, const row_layout *layout, const uint8_t *const *rows,
                             int n_keys)
 {
     const cpu_kernels *kernels = s->job->kernels;
     float scores[MAX_TASK_HEADS][PANEL_ROWS];
+    memset(scores + s->n_heads, 0, (mixed_heads(s) - s->n_heads) * sizeof *scores);
     for (int i = 0; i < n_keys; i++)
         kernels->unpack_row(layout, rows[i], s->keys + i * s->stride);
     kernels->multiply(&(product){.type = TYPE_F32,
@@ -92,7 +98,7 @@ static void attend_to_panel(head_state *s, const row_layout *layout, const uint8
                                  .rows = s->keys,
                                  .sums = s->sums,
                                  .row_stride = s->stride,
-                                 .n_heads = s->n_heads,
+                                 .n_heads = (int)mixed_heads(s),
                                  .n_rows = n_keys,
                                  .width = s->job->value_width});
 }
@@ -186,7 +192,7 @@ static void attend_task(const void *context, int task, int thread)
     s.n_heads = MIN_OF(job->task_heads, job->n_heads - s.first_head);
     carver own = thread_scratch(job->call, thread);
     carve_state(&own, &s);
-    memset(s.sums, 0, s.n_heads * s.stride * sizeof(float));
+    memset(s.sums, 0, mixed_heads(&s) * s.stride * sizeof(float));
     (job->call->op->kind == OP_LATENT_ATTEND ? attend_latent : attend_windowed)(&s);
 }
 
