@@ -20,7 +20,7 @@
 #define O_DIRECT 0
 #endif
 
-enum { BLOCK = 4096, BUFFER_BYTES = 16 << 20, MOST_THREADS = 16, DISK_READS = 128 };
+enum { BLOCK = 4096, BUFFER_BYTES = 16 << 20, N_DEPTHS = 3, MOST_THREADS = 16, DISK_READS = 128 };
 enum { ROUNDS = 3, PROMPT_TOKENS = 24, DECODED_TOKENS = 8 };
 static const double least_share = 0.8;
 
@@ -54,32 +54,34 @@ static void *read_matrices(void *argument)
     return NULL;
 }
 
-/* Random matrices past the page cache, into buffers that nothing reads; the best of three depths.
- */
-static double disk_rate(const model *m, uint64_t seed)
+typedef struct {
+    double bytes, seconds;
+} disk_tally;
+
+/* Random matrices past the page cache, into buffers that nothing reads, at depths 4, 8 and 16. */
+static void try_disk(const model *m, uint64_t seed, disk_tally tallies[N_DEPTHS])
 {
     disk_trial trial = {.fd = open(m->file->path, O_RDONLY | O_DIRECT), .seed = seed << 32};
     for (const op *o = m->plan.ops; o < m->plan.ops + m->plan.n_ops; o++)
         if (o->kind == OP_EXPERTS &&
             trial.n_tensors + OP_MAX_OUTPUTS < (int)COUNT_OF(trial.tensors))
             trial.n_tensors += op_tensors(o, trial.tensors + trial.n_tensors);
-    double best = 0;
-    for (int depth = 4; trial.fd >= 0 && depth <= MOST_THREADS; depth *= 2) {
+    for (int k = 0; trial.fd >= 0 && k < N_DEPTHS; k++) {
         pthread_t threads[MOST_THREADS];
         int n_threads = 0;
         trial.seed += 1U << 30;
         trial.n_started = 0;
         trial.read_bytes = 0;
         double start = clock_seconds();
-        for (int i = 0; i < depth; i++)
+        for (int i = 0; i < 4 << k; i++)
             n_threads += pthread_create(&threads[n_threads], NULL, read_matrices, &trial) == 0;
         while (n_threads > 0)
             pthread_join(threads[--n_threads], NULL);
-        best = fmax(best, (double)trial.read_bytes / (clock_seconds() - start));
+        tallies[k].seconds += clock_seconds() - start;
+        tallies[k].bytes += (double)trial.read_bytes;
     }
     if (trial.fd >= 0)
         close(trial.fd);
-    return best;
 }
 
 static bool forget_pages(const gguf *file, error *err)
@@ -133,15 +135,19 @@ static bool measure(const model *m, engine *e, error *err)
                       {"decode", DECODED_TOKENS, .n_decoded = DECODED_TOKENS}};
     random_source random = {1};
     sequence *s = sequence_open(e);
-    double disk = 0;
+    disk_tally tallies[N_DEPTHS] = {{0}};
     for (int round = 0; round < ROUNDS; round++) {
         if (!forget_pages(m->file, err) || !run_phase(e, s, &phases[0], &random, err))
             return false;
-        double rate = disk_rate(m, (uint64_t)round);
-        printf("the disk gives %.2f GB/s\n", 1e-9 * rate);
-        disk += rate / ROUNDS;
+        try_disk(m, (uint64_t)round, tallies);
         if (!run_phase(e, s, &phases[1], &random, err))
             return false;
+    }
+    double disk = 0;
+    for (int k = 0; k < N_DEPTHS && tallies[k].bytes > 0; k++) {
+        double rate = tallies[k].bytes / tallies[k].seconds;
+        printf("the disk gives %.2f GB/s at depth %d\n", 1e-9 * rate, 4 << k);
+        disk = fmax(disk, rate);
     }
     if (disk == 0)
         return error_set(err, ERR_IO, "cannot read %s past the page cache", m->file->path);

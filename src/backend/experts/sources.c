@@ -16,16 +16,15 @@
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
 #define st_ctim st_ctimespec
-enum { DIRECT_ALIGNMENT = 1 };
 #else
 #include <linux/magic.h>
 #include <sys/vfs.h>
-enum { DIRECT_ALIGNMENT = DISK_BLOCK };
 #endif
 
 struct source_file {
-    int fd;        /* borrowed */
-    int direct_fd; /* the same file past the page cache, or -1 */
+    int fd;                  /* borrowed */
+    int direct_fd;           /* the same file past the page cache, or -1 */
+    size_t direct_alignment; /* that such reads need in memory */
     bool in_memory;
     bool shows_cache; /* mincore() tells the truth about it */
     struct stat at_start;
@@ -42,6 +41,7 @@ static void examine(source_file *f)
 {
     struct stat status;
     f->shows_cache = true;
+    f->direct_alignment = 1;
     if (fcntl(f->fd, F_GETPATH, f->path) != 0)
         return;
     int fd = open(f->path, O_RDONLY | O_CLOEXEC);
@@ -64,6 +64,13 @@ static void examine(source_file *f)
     f->shows_cache = f->at_start.st_uid == geteuid() || access(link, W_OK) == 0;
     if (!f->in_memory)
         f->direct_fd = open(link, O_RDONLY | O_CLOEXEC | O_DIRECT);
+    f->direct_alignment = DISK_BLOCK;
+#ifdef STATX_DIOALIGN
+    struct statx extended;
+    if (statx(f->fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &extended) == 0 &&
+        (extended.stx_mask & STATX_DIOALIGN) && extended.stx_dio_mem_align > 0)
+        f->direct_alignment = extended.stx_dio_mem_align;
+#endif
 }
 #endif
 
@@ -179,24 +186,26 @@ static bool read_once(int fd, void *out, size_t size_bytes, uint64_t at, size_t 
     return pread(fd, out, size_bytes, (off_t)at) >= (ssize_t)least_bytes;
 }
 
-/* Linux wants whole blocks at aligned addresses. Where `out` has the file's alignment, only the
- * ends go through a buffer. */
-static bool read_direct(int fd, uint64_t at, size_t size_bytes, uint8_t *out, bounce_buffer bounce)
+/* Only whole blocks can be read, and many disks want them at aligned addresses. Where `out` suits
+ * the disk, only the two ends go through a buffer. */
+static bool read_direct(const source_file *f, uint64_t at, size_t size_bytes, uint8_t *out,
+                        bounce_buffer bounce)
 {
     _Alignas(DISK_BLOCK) uint8_t block[DISK_BLOCK];
-    bool aligns = ((uintptr_t)out - at) % DIRECT_ALIGNMENT == 0;
+    bool aligns = ((uintptr_t)out - at) % f->direct_alignment == 0;
     if (aligns || !bounce.data)
         bounce = (bounce_buffer){block, sizeof block};
     for (size_t n; size_bytes > 0; at += n, out += n, size_bytes -= n) {
         size_t skip = at % DISK_BLOCK;
         if (aligns && skip == 0 && size_bytes >= DISK_BLOCK) {
             n = MIN_OF(size_bytes - size_bytes % DISK_BLOCK, (size_t)1 << 30);
-            if (!read_once(fd, out, n, at, n))
+            if (!read_once(f->direct_fd, out, n, at, n))
                 return false;
             continue;
         }
         n = MIN_OF(size_bytes, bounce.size_bytes - skip);
-        if (!read_once(fd, bounce.data, round_up(skip + n, DISK_BLOCK), at - skip, skip + n))
+        if (!read_once(f->direct_fd, bounce.data, round_up(skip + n, DISK_BLOCK), at - skip,
+                       skip + n))
             return false;
         memcpy(out, bounce.data + skip, n);
     }
@@ -210,7 +219,6 @@ bool sources_read(const sources *s, const tensor *t, size_t offset, size_t size_
     const source_file *f = file_of(s, t);
     bool direct = f && f->direct_fd >= 0 &&
                   !(f->shows_cache && seems_cached(t->data + offset + size_bytes / 2));
-    return (direct &&
-            read_direct(f->direct_fd, t->file_offset + offset, size_bytes, out, bounce)) ||
+    return (direct && read_direct(f, t->file_offset + offset, size_bytes, out, bounce)) ||
            tensor_read(t, offset, size_bytes, out, err);
 }
