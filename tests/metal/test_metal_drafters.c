@@ -24,8 +24,7 @@ static model *generate(synth_options options)
     return m;
 }
 
-/* Two sequences: one after prefill and a verification that keeps a row, one after a single token.
- */
+/* Two sequences: one after prefill and a verification that keeps a row, one after a token. */
 static void draft_on(const model *m, const char *backend, results *out)
 {
     const plan_drafter *d = &m->plan.drafter;

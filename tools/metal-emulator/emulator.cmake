@@ -71,9 +71,10 @@ target_link_libraries(metal_test_support PUBLIC rorqual_core metal_mock ${CMOCKA
 
 # Beside the back end's own tests, those that take a back end's name: emulated_test_NAME metal.
 file(GLOB metal_tests CONFIGURE_DEPENDS ${tests}/metal/*.c)
-foreach(source ${metal_tests} ${tests}/test_stream_device.c ${tests}/test_dspark.c ${tests}/test_mtp.c)
+set(general_tests ${tests}/test_stream_device.c ${tests}/test_dspark.c ${tests}/test_mtp.c)
+foreach(source ${metal_tests} ${general_tests})
   get_filename_component(name ${source} NAME_WE)
-  if(NOT source IN_LIST metal_tests)
+  if(source IN_LIST general_tests)
     set(name emulated_${name})
   endif()
   add_executable(${name} EXCLUDE_FROM_ALL ${source})

@@ -282,8 +282,7 @@ static bool time_reading(gpu *device, obj memory, uint64_t size_bytes, double *b
     return ok;
 }
 
-/* The largest system cache has 192 MB. Weights that are wired already take nothing from the budget.
- */
+/* The largest system cache has 192 MB. Reading wired weights takes nothing from the budget. */
 static bool measure_bandwidth(metal *m, double *bytes_per_second, error *err)
 {
     const weight_map *w = &m->program.weights;

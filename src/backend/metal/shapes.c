@@ -1,9 +1,23 @@
 #include "backend/metal/shapes.h"
 
 #include "backend/metal/weights.h"
+#include "base/util.h"
 
 /* Beyond this, one matrix product could outlast the watchdog. */
 enum { MAX_STEP_ROWS = 16384 };
+
+/* As FOR_EACH_TYPE in kernels/common/weights.metal. */
+static bool has_decoder(tensor_type type)
+{
+    static const tensor_type types[] = {TYPE_F32,     TYPE_F16,     TYPE_BF16,   TYPE_Q8_0,
+                                        TYPE_Q2_K,    TYPE_Q3_K,    TYPE_Q4_K,   TYPE_Q5_K,
+                                        TYPE_Q6_K,    TYPE_IQ2_XXS, TYPE_IQ2_XS, TYPE_IQ2_S,
+                                        TYPE_IQ3_XXS, TYPE_IQ3_S,   TYPE_IQ4_XS, TYPE_MXFP4};
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        if (types[i] == type)
+            return true;
+    return false;
+}
 
 /* Each of these returns the rule that is broken, or NULL. */
 
@@ -11,7 +25,7 @@ static const char *check_tensor(const op *o, const tensor *t)
 {
     if (o->kind == OP_ROUTE && t == o->route.table)
         return NULL;
-    if (t->type == TYPE_I32)
+    if (!has_decoder(t->type))
         return "there is no kernel for the type of its weights";
     if (!weights_is_matrix(o, t))
         return NULL;
@@ -53,7 +67,7 @@ static const char *check_attend(const plan *p, const op *o)
     const row_layout *compressed = a->compressed.ratio ? &a->compressed.row : window;
     if (window->format == ROW_FP4 || compressed->format == ROW_FP4 ||
         window->width != compressed->width)
-        return "its rows must not be FP4, and be of one width";
+        return "its rows must have one width, and must not be FP4";
     const char *rule = check_row(p, window, a->rope);
     return rule ? rule : check_row(p, compressed, a->rope);
 }
