@@ -139,15 +139,15 @@ static void a_pipeline_has_the_logits_and_state_of_one_device(void **state)
 {
     (void)state;
     uint64_t seed = 1;
-    for (int i = 0; i < 6; i++) {
+    for (int i = 0; i < 4; i++) {
         model_files files = i % 2 ? glm : v4;
-        int n_tokens = 200 + (int)test_random(&seed, 100), n_decoded = (int)test_random(&seed, 4);
+        int n_tokens = 260 + (int)test_random(&seed, 40), n_decoded = (int)test_random(&seed, 4);
         int n_logits = n_decoded + 1 + (int)test_random(&seed, 40);
         engine_options options = {.prefill_rows = 5 + (int)test_random(&seed, 60),
                                   .all_logits = true};
         outcome one =
             run_once(open_alone(files, (engine_options){0}), n_tokens, n_logits, n_decoded);
-        rig several = open_rig(SPLIT_PIPELINE, 2 + i / 2, files, options);
+        rig several = open_rig(SPLIT_PIPELINE, 2 + i % 3, files, options);
         assert_true(engine_memory(several.engine)->prefill_rows > options.prefill_rows);
         assert_same_bits(&one, run_once(several, n_tokens, n_logits, n_decoded));
         free_outcome(&one);

@@ -141,6 +141,7 @@ line_result line_editor_read(line_editor *editor, const char *prompt, buffer *ou
     editor->prompt = prompt;
     editor->dropped = false;
     int n_read;
+    fputs(isatty(STDIN_FILENO) ? "" : prompt, stderr); /* libedit shows none on mpirun's pipe */
     fputs(editor->marks_pastes ? "\033[?2004h" : "", stderr);
     const char *line = el_gets(editor->line, &n_read);
     bool dropped = editor->dropped || (n_read < 0 && errno == EINTR);

@@ -158,20 +158,25 @@ class Ranks(unittest.TestCase):
         reply = alone([*arguments, "Hello"]).strip()
         self.assertTrue(reply)
         # mpirun mixes the two streams at will, and looks like a terminal.
-        to_files = f'exec "$@" >>{scratch("chat.out")} 2>>{scratch("chat.log")}'
-        rank = ["sh", "-c", to_files, "sh", PROGRAM, *arguments, *DEVICE, "--draft", drafter, "--split", "pipeline"]
+        to_file = f'exec "$@" >>{scratch("chat.out")}'
+        rank = ["sh", "-c", to_file, "sh", PROGRAM, *arguments, *DEVICE, "--draft", drafter, "--split", "pipeline"]
         job = hosts.start([rank] * 2)
-        job.communicate("Hello\nAgain\n/nonsense\n")
+        log = job.communicate("Hello\nAgain\n/nonsense\n")[0]
         self.assertEqual(job.returncode, 0)
         replies = Path(scratch("chat.out")).read_bytes().decode(errors="replace").strip()
         self.assertTrue(replies.startswith(reply) and len(replies) > len(reply), replies)
-        self.assertIn("with DSpark", Path(scratch("chat.log")).read_text())
-        self.assertIn("there is no command /nonsense", Path(scratch("chat.log")).read_text())
+        self.assertIn("with DSpark", log)
+        self.assertIn("\n> ", log)
+        self.assertIn("there is no command /nonsense", log)
 
-    def test_bench_profiles_the_ops_of_all_ranks(self) -> None:
-        arguments = ["bench", "-m", speck(), "--depth", "300", "--streams", "2", "--steps", "4"]
+    def test_bench_profiles_all_ranks_and_opens_a_second_engine(self) -> None:
+        model = synth("glm-speck.gguf", "--shape", "glm-speck")
+        arguments = ["bench", "-m", model, "--depth", "300", "--streams", "2", "--steps", "4"]
+        arguments += ["--memory", "128M", "--acceptance", "70"]  # with the drafter, then without
         output = together("pipeline", 2, [*arguments, "--profile", "--json"])
-        result = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+        results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+        result = next(result for result in results if "decode_profile" in result)
+        self.assertEqual(output.count("rank 1 on "), 2, output)
         times = {line["op"]: line["seconds"] for line in result["decode_profile"]["ops"]}
         self.assertGreater(min(times["embed token_embd"], times["project output"]), 0)
 
