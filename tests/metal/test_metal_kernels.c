@@ -182,12 +182,14 @@ static void judge(const test_case *test)
     fixture_free(&f);
 }
 
+/* An ffn runs the experts' kernels, which have a case for each type. */
 static void tiny_cases_match_in_both_thread_orders(void **state)
 {
     (void)state;
     int n = 0;
     for (size_t i = 0; i < n_test_cases; i++) {
-        if (test_cases[i].shape != &tiny_shape)
+        bool is_repeat = test_cases[i].build == case_ffn && test_cases[i].type != TYPE_Q8_0;
+        if (test_cases[i].shape != &tiny_shape || is_repeat)
             continue;
         judge(&test_cases[i]);
         n++;
