@@ -104,6 +104,7 @@ static size_t n_values_of(const tensor *t)
 static void place_tensors(weight_map *w, uint64_t limit_bytes)
 {
     qsort(w->tensors, w->n_tensors, sizeof *w->tensors, by_data);
+    w->n_views = 0;
     size_t n = 0;
     size_t n_constants = VECTORS_AT;
     for (size_t i = 0; i < w->n_tensors; i++) {
