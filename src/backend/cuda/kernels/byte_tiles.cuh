@@ -101,7 +101,8 @@ struct SplitCodes : Untabled {
         }
     }
 
-    static DEVICE uint32_t pack(StoredRun run, uint32_t scales, uint32_t *words)
+    template <tensor_type TYPE>
+    static DEVICE uint32_t pack(StoredRun<TYPE> run, uint32_t scales, uint32_t *words)
     {
 #pragma unroll
         for (int i = 0; i < 32; i++) {
@@ -141,7 +142,7 @@ struct LevelCodes : Untabled {
         }
     }
 
-    static DEVICE uint32_t pack(StoredRun run, uint32_t scales, uint32_t *words)
+    static DEVICE uint32_t pack(StoredRun<TYPE_IQ4_XS> run, uint32_t scales, uint32_t *words)
     {
 #pragma unroll
         for (int quarter = 0; quarter < 4; quarter++)
@@ -221,7 +222,7 @@ struct GridCodes {
         }
     }
 
-    static DEVICE uint32_t pack(StoredRun run, uint32_t side, uint32_t *words)
+    static DEVICE uint32_t pack(StoredRun<TYPE> run, uint32_t side, uint32_t *words)
     {
 #pragma unroll
         for (int n = 0; n < 32 / ENTRY; n++) {
@@ -322,7 +323,7 @@ struct ByteType {
         }
     }
 
-    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
+    static DEVICE void pack(const StoredRun<TYPE> runs[2], uint8_t *tile, int slab, int lane)
     {
         uint32_t words[2 * Coding::WORDS] = {}, sides = 0;
 #pragma unroll

@@ -11,12 +11,12 @@ static __global__ void repack(KERNEL_ARGS(repack_args) a)
     int column =
         blockIdx.x % n_tiles * TILE_COLUMNS + SLAB_COLUMNS * warp_id() + lane_id() % 4 * 32;
     bool is_padding = column >= a.n_columns;
-    StoredRun runs[2];
+    StoredRun<Type::TYPE> runs[2];
 #pragma unroll
     for (int i = 0; i < 2; i++) {
         int row = min((int)blockIdx.x / n_tiles * STRIP_ROWS + lane_id() / 4 + 8 * i, a.n_rows - 1);
-        runs[i] = {Type::TYPE == TYPE_F16 ? a.type : Type::TYPE,
-                   is_padding ? zeros : a.source + row * a.row_bytes, is_padding ? 0 : column / 32};
+        runs[i] = {a.type, is_padding ? zeros : a.source + row * a.row_bytes,
+                   is_padding ? 0 : column / 32};
     }
     Type::pack(runs, a.tiles + (size_t)blockIdx.x * Type::TILE_BYTES, warp_id(), lane_id());
 }

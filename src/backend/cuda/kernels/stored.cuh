@@ -93,6 +93,13 @@ DEVICE Stored grid_weight(tensor_type type, const uint8_t *block, int i, uint32_
     return {is_negative ? -size : size, index, units, scale & 15, 0, is_negative};
 }
 
+DEVICE float stored_float(tensor_type type, const uint8_t *row, unsigned column)
+{
+    return type == TYPE_F32    ? at<float>(row, column)
+           : type == TYPE_BF16 ? __uint_as_float((uint32_t)at<uint16_t>(row, column) << 16)
+                               : __half2float(at<half>(row, column));
+}
+
 DEVICE Stored stored(tensor_type type, const uint8_t *row, unsigned column)
 {
     unsigned i = column % 256, run = i / 32, j = i / 8;
@@ -105,10 +112,6 @@ DEVICE Stored stored(tensor_type type, const uint8_t *row, unsigned column)
     };
     auto of_run = [&](const uint8_t *codes) { return codes[i % 16] >> i / 16 % 2 * 4 & 15; };
     switch (type) {
-    case TYPE_F32:
-        return {at<float>(row, column)};
-    case TYPE_BF16:
-        return {__uint_as_float((uint32_t)at<uint16_t>(row, column) << 16)};
     case TYPE_Q8_0: {
         const uint8_t *b = row + column / 32 * 34;
         return signed_weight(b, 1, 0, b[2 + i % 32] ^ 128, (int8_t)b[2 + i % 32]);
@@ -177,15 +180,19 @@ DEVICE Stored stored(tensor_type type, const uint8_t *row, unsigned column)
         return {code & 8 ? -size : size, code, 0, b[0]};
     }
     default:
-        return {__half2float(at<half>(row, column))};
+        return {stored_float(type, row, column)};
     }
 }
 
-/* The 32 weights of a row that a lane owns in a slab. */
+/* The 32 weights of a row that a lane owns in a slab. TYPE_F16 stands for all floats. */
+template <tensor_type TYPE>
 struct StoredRun {
     DEVICE Stored operator[](int i) const
     {
-        return stored(type, row, 32 * index + i);
+        if constexpr (TYPE == TYPE_F16)
+            return {stored_float(float_type, row, 32 * index + i)};
+        else
+            return stored(TYPE, row, 32 * index + i);
     }
 
     /* N codes from `first` on, each at bit place(i). */
@@ -199,7 +206,7 @@ struct StoredRun {
         return word;
     }
 
-    tensor_type type;
+    tensor_type float_type;
     const uint8_t *row;
     int index;
 };

@@ -108,7 +108,7 @@ struct F16 : TileType<TYPE_F16, 8192> {
             out[i] = word_of(c.rows[row], i);
     }
 
-    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
+    static DEVICE void pack(const StoredRun<TYPE> runs[2], uint8_t *tile, int slab, int lane)
     {
 #pragma unroll
         for (int row = 0; row < 2; row++)
@@ -144,7 +144,7 @@ struct Q8_0 : TileType<TYPE_Q8_0, 4352> {
         }
     }
 
-    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
+    static DEVICE void pack(const StoredRun<TYPE> runs[2], uint8_t *tile, int slab, int lane)
     {
 #pragma unroll
         for (int row = 0; row < 2; row++) {
@@ -221,7 +221,7 @@ struct IQ2_XXS : TileType<TYPE_IQ2_XXS, 1056> {
         }
     }
 
-    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
+    static DEVICE void pack(const StoredRun<TYPE> runs[2], uint8_t *tile, int slab, int lane)
     {
 #pragma unroll
         for (int row = 0; row < 2; row++) {
@@ -280,7 +280,7 @@ struct Q2_K : TileType<TYPE_Q2_K, 1344> {
                 row ? head.factors.y : head.factors.x, fields_to_halves<4>(head.scales, 4 * word));
     }
 
-    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
+    static DEVICE void pack(const StoredRun<TYPE> runs[2], uint8_t *tile, int slab, int lane)
     {
         uint32_t scales = 0;
 #pragma unroll
@@ -325,7 +325,7 @@ struct Q4_K : TileType<TYPE_Q4_K, 2304> {
                                      row ? head.factors.y : head.factors.x, fields);
     }
 
-    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
+    static DEVICE void pack(const StoredRun<TYPE> runs[2], uint8_t *tile, int slab, int lane)
     {
         uint32_t scales = 0;
 #pragma unroll
@@ -363,7 +363,7 @@ struct MXFP4 : TileType<TYPE_MXFP4, 2176> {
                     out);
     }
 
-    static DEVICE void pack(const StoredRun runs[2], uint8_t *tile, int slab, int lane)
+    static DEVICE void pack(const StoredRun<TYPE> runs[2], uint8_t *tile, int slab, int lane)
     {
 #pragma unroll
         for (int row = 0; row < 2; row++) {
