@@ -4,7 +4,7 @@
 #include "support/testing.h"
 #include "synth/model_file.h"
 
-#include <cuda_runtime_api.h>
+#include "../../tools/cuda-emulator/include/cuda_runtime_api.h"
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,9 +1,16 @@
 /* The emulator must show the faults that it is there to find. */
 #include "backend/cuda/kernels/device.cuh"
 
+/* They are also the names of fields. */
+#undef gridDim
+#undef blockDim
+
 extern "C" {
-#include "backend/cuda/gpu.h"
 #include "support/testing.h"
+
+#include <cuda_runtime_api.h>
+
+cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream, bool overlap);
 }
 
 #include <signal.h>

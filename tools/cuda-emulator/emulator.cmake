@@ -3,6 +3,7 @@ if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64" OR APPLE)
   message(FATAL_ERROR "The CUDA emulator needs x86-64 Linux with AVX2")
 endif()
 enable_language(CXX)
+set(RORQUAL_EMULATED_LEVEL -O2 CACHE STRING "How the emulator's kernels are optimised")
 set(emulator ${CMAKE_CURRENT_LIST_DIR})
 
 target_sources(rorqual_core PRIVATE ${emulator}/memory.c ${emulator}/streams.c ${emulator}/threads.c)
@@ -12,7 +13,8 @@ set_target_properties(rorqual_core PROPERTIES CXX_STANDARD 17)
 # The sanitizers do not follow the fibers' stacks.
 set_source_files_properties(${emulator}/threads.c PROPERTIES
   COMPILE_OPTIONS "-O2;-fno-sanitize=all;-fcf-protection=none")
-set(kernel_options -include ${emulator}/include/cuda_language.cuh -O2 -mavx2 -mfma -mf16c -w
+set(kernel_options -include ${emulator}/include/cuda_language.cuh ${RORQUAL_EMULATED_LEVEL}
+  -mavx2 -mfma -mf16c -w
   -fpermissive -Wno-narrowing -ffp-contract=off -fno-strict-aliasing -fno-math-errno -fno-exceptions
   -fcf-protection=none -fPIE ${sanitize})
 set(emulator_test ${CMAKE_SOURCE_DIR}/tests/cuda/test_cuda_emulator.cu)

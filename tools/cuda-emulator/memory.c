@@ -1,6 +1,6 @@
 /* The mock's device and its memory. Each allocation is one of malloc's, of exactly its size, so
  * that AddressSanitizer sees an overrun; it starts as NaNs. */
-#include <cuda_runtime_api.h>
+#include "include/cuda_runtime_api.h"
 
 #include <pthread.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
  * own, so the host can run ahead of it. One lock guards all of it. */
 #include "base/clock.h"
 
-#include <cuda_runtime_api.h>
+#include "include/cuda_runtime_api.h"
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>

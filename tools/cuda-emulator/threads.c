@@ -1,7 +1,7 @@
 /* Every GPU thread is a fiber. A lane runs alone until it needs its warp, and a warp until it
  * reaches a barrier: the most uneven schedule that CUDA allows. Every other launch takes blocks,
  * warps and lanes last to first, so a missing barrier shows in one of the two orders. */
-#include "emulator.h"
+#include "include/emulator.h"
 
 #include <pthread.h>
 #include <stdarg.h>

@@ -140,7 +140,7 @@ static __global__ void clear_absent(KERNEL_ARGS(absent_args) a)
 }
 
 template <int PER_LANE>
-static __global__ void __launch_bounds__(THREADS) route(KERNEL_ARGS(route_args) a)
+static __global__ void __launch_bounds__(THREADS, 1) route(KERNEL_ARGS(route_args) a)
 {
     __shared__ int counts[MAX_EXPERTS];
     Turn turn(a.header);
