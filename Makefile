@@ -4,7 +4,6 @@ MAKEFLAGS += --no-print-directory
 # A Homebrew that was installed a moment ago is not on the PATH yet.
 WITH_BREW = PATH="$$PATH:/opt/homebrew/bin"
 CMAKE = $(WITH_BREW) cmake
-DEMO_MODEL = build/demo.gguf
 
 PREFIX ?= /usr/local
 # Not every shell expands the ~ of PREFIX=~/.local.
@@ -23,12 +22,13 @@ all:
 demo:
 	@tools/setup.sh install build
 	@$(MAKE) all
-	@build/synth_model $(DEMO_MODEL) --shape tiny
 	@echo
-	@echo "This is a tiny model with random weights. It talks nonsense, but through the same code"
-	@echo "as DeepSeek V4. For a real answer: build/rorqual -m MODEL.gguf \"Your question\""
+	@echo "This is a toy: three layers, trained for an hour on old stories and a few dialogues. It runs"
+	@echo "through the same code as DeepSeek V4. For a real model: build/rorqual pull"
 	@echo
-	build/rorqual -m $(DEMO_MODEL) --nothink --temp 0.7 --seed 1 -n 128 "Explain superconductivity simply."
+	build/rorqual -m demo --temp 0 -n 256 "Explain superconductivity simply."
+	@echo
+	@echo 'To chat with it: build/rorqual -m demo     (try "Who are you?" or "Tell me a story.")'
 
 test:
 	@tools/setup.sh install test
