@@ -119,7 +119,7 @@ static void the_selftest_finds_and_places_faults(void **state)
     api.submit = refuse_decode;
     device = open_cpu(&exact_kernels, 1);
     device->api = &api;
-    r = run_selftest(device, "hc_post/tiny", true);
+    r = run_selftest(device, "argmax/tiny", true);
     assert_true(r.totals.n_failed == 1 && r.totals.n_passed == 1);
     assert_contains(r.failures, "it broke");
 }
