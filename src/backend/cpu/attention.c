@@ -37,7 +37,7 @@ static attend_job job_of(const op_call *call)
                       .key_width =
                           (is_latent ? o->latent_attend.rows.row : o->attend.window.row).width};
     job.value_width = value_width(call, o->in[0]) / job.n_heads;
-    bool suits = job.value_width % FAST_COLUMNS == 0 && job.key_width % FAST_FLOATS == 0;
+    bool suits = job.value_width % FAST_FLOATS == 0 && job.key_width % FAST_FLOATS == 0;
     job.kernels = suits ? call->cpu->kernels : &exact_kernels;
     int wanted_parts = DIV_UP(call->cpu->n_threads, call->n_rows);
     job.task_heads = (int)round_up((size_t)DIV_UP(job.n_heads, wanted_parts), MIX_HEADS);

@@ -5,13 +5,23 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
 target_sources(rorqual_core PRIVATE ${cpu_sources})
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
+# Checks for undefined behaviour would keep the oracle's loops from being vectorised. .ci/metal has them.
+if(RORQUAL_SANITIZE)
+  set_property(SOURCE ${CMAKE_CURRENT_LIST_DIR}/exact.c ${CMAKE_CURRENT_LIST_DIR}/floats.c
+    APPEND PROPERTY COMPILE_OPTIONS -O3 -fno-sanitize=undefined)
+endif()
+
 # One build of the fast kernels, as `name`_kernels; dispatch.c chooses among them at run time.
 function(add_cpu_kernels name)
   add_library(cpu_${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fast/kernels.c)
   target_include_directories(cpu_${name} PRIVATE src)
   target_compile_definitions(cpu_${name} PRIVATE KERNELS=${name}_kernels)
-  if(RORQUAL_SANITIZE)
+  # The sets share their source, and test_cpu_kernels runs each. With sanitizers in the one that all
+  # other tests use too, those take ten times as long.
+  if(RORQUAL_SANITIZE AND name STREQUAL baseline)
     target_compile_definitions(cpu_${name} PRIVATE RORQUAL_SANITIZED)
+  elseif(RORQUAL_SANITIZE)
+    target_compile_options(cpu_${name} PRIVATE -fno-sanitize=all)
   endif()
   target_compile_options(cpu_${name} PRIVATE -ffp-contract=off ${ARGN})
   target_sources(rorqual_core PRIVATE $<TARGET_OBJECTS:cpu_${name}>)
