@@ -61,7 +61,7 @@
 #include <hip/hip_runtime.h>
 
 #include <hip/hip_fp16.h>
-#include <type_traits>
+#include <type_traits> /* before min and max are macros */
 
 #define __grid_constant__
 #define __shfl_sync(mask, x, lane) __shfl(x, lane, 32)

@@ -138,13 +138,15 @@ struct HalfProduct {
     /* Lane 4g + t returns that of weight row 8t + g. */
     DEVICE float total(int row) const
     {
-        if (PORTABLE)
-            return quad_sums(sums[row]);
+#ifdef RORQUAL_PORTABLE_KERNELS
+        return quad_sums(sums[row]);
+#else
         float first_column[4];
 #pragma unroll
         for (int i = 0; i < 4; i++)
             first_column[i] = lane_id() % 4 ? 0 : sums[i / 2][i % 2 * 2 + row];
         return quad_sums(first_column);
+#endif
     }
 
     float sums[2][4] = {}; /* of each strip as in mma(), or in the portable kernels of each row */
