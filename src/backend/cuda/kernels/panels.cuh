@@ -153,7 +153,8 @@ DEVICE void products_settle(PanelSums &sums)
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const uint32_t *from = rows[i / 2 % 2].at + i / 4 * 2 + i % 2;
-            values[i] = __uint_as_float(t % 2 ? from[4] : from[0]);
+            uint32_t even = from[0], odd = from[4]; /* choosing an address would need a stack */
+            values[i] = __uint_as_float(t % 2 ? odd : even);
             hold_here(values[i]);
         }
     }
