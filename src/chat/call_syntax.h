@@ -13,7 +13,7 @@ typedef enum {
     PLACE_NAME,
     PLACE_BODY, /* an argument begins, or the call ends */
     PLACE_KEY,
-    PLACE_VALUE, /* an argument's value, while it may yet be either of the next two */
+    PLACE_VALUE,  /* an argument's value, while it may yet be either of the next two */
     PLACE_STRING, /* raw */
     PLACE_JSON,
     PLACE_AFTER_CALL, /* the reply may end here */
@@ -37,7 +37,8 @@ typedef struct call_syntax {
     chat_marker markers[CALL_MAX_MARKERS];
     int n_markers;
     int n_leading_newlines; /* that part the calls from the answer, and belong to neither */
-    bool types_by_schema; /* calls do not say which values are strings, so tags lead to PLACE_VALUE */
+    bool types_by_schema; /* calls do not say which values are strings, so tags lead to PLACE_VALUE
+                           */
 } call_syntax;
 
 extern const call_syntax dsml_syntax;

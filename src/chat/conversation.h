@@ -26,8 +26,8 @@ typedef struct {
     chat_role role;
     span content;
     bool is_further_part; /* the client sent it in one message with the one before */
-    span call_id;   /* tool: the call that this answers */
-    span reasoning; /* assistant, as are the rest */
+    span call_id;         /* tool: the call that this answers */
+    span reasoning;       /* assistant, as are the rest */
     const chat_call *calls;
     size_t n_calls;
     sampled_tokens sampled;
@@ -43,7 +43,7 @@ typedef struct {
     bool thinking;
     chat_effort effort;
     bool keep_reasoning; /* of all earlier replies, where the format would drop it */
-    bool continue_last; /* the last message is the start of the assistant's reply */
+    bool continue_last;  /* the last message is the start of the assistant's reply */
 
     size_t capacity;
     struct kept_block *kept;

@@ -148,9 +148,10 @@ static void write_user(prompt_writer *w, const chat_message *parts, size_t n_par
         prompt_write_markup(w, i ? "\n\n" : "");
         if (parts[i].role == ROLE_TOOL)
             prompt_write_between(w, "<tool_result>", results[n_written++].message->content,
-                          "</tool_result>");
+                                 "</tool_result>");
         else if (parts[i].role == ROLE_SYSTEM)
-            prompt_write_between(w, "<system-reminder>\n", parts[i].content, "\n</system-reminder>");
+            prompt_write_between(w, "<system-reminder>\n", parts[i].content,
+                                 "\n</system-reminder>");
         else
             prompt_write_text(w, parts[i].content);
     }
@@ -161,7 +162,7 @@ static void write_user(prompt_writer *w, const chat_message *parts, size_t n_par
 static void write_parameter(prompt_writer *w, const char *key, const span *text, json_object *value)
 {
     prompt_write_between(w, "<｜DSML｜parameter name=\"", span_of(key),
-                  text ? "\" string=\"true\">" : "\" string=\"false\">");
+                         text ? "\" string=\"true\">" : "\" string=\"false\">");
     if (text)
         prompt_write_text(w, *text);
     else
@@ -221,7 +222,8 @@ static void write_prompt(prompt_writer *w, const conversation *c)
             write_user(w, m, n_taken, caller);
             continue;
         }
-        write_assistant(w, m, c->thinking && (n_tools > 0 || c->keep_reasoning || i >= after_last_user));
+        write_assistant(w, m,
+                        c->thinking && (n_tools > 0 || c->keep_reasoning || i >= after_last_user));
         if (c->continue_last && i + 1 == c->n_messages)
             return;
         prompt_write_marker(w, MARKER_END);

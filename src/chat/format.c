@@ -7,7 +7,8 @@
 #include <strings.h>
 
 /* Within an architecture, the newest comes first. */
-static const chat_format *const formats[] = {&deepseek4_0731_format, &deepseek4_preview_format, &glm_format};
+static const chat_format *const formats[] = {&deepseek4_0731_format, &deepseek4_preview_format,
+                                             &glm_format};
 
 static bool has_hint(const chat_format *format, span name)
 {

@@ -9,7 +9,7 @@
 typedef enum {
     MARKER_BEGIN,
     MARKER_AFTER_BEGIN, /* if a prompt starts with two tokens */
-    MARKER_END, /* of a reply */
+    MARKER_END,         /* of a reply */
     MARKER_SYSTEM,
     MARKER_USER,
     MARKER_ASSISTANT,
@@ -34,11 +34,11 @@ typedef struct chat_format {
     const char *architecture;   /* GGUF's general.architecture */
     const char *name_hints[3];  /* a file or model name that holds one is of this revision */
     const char *const *markers; /* spellings, by chat_marker; NULL for those that it lacks */
-    uint32_t other_ends; /* a bit for each marker that does as MARKER_END does */
+    uint32_t other_ends;        /* a bit for each marker that does as MARKER_END does */
     const char *effort_prefix[EFFORT_COUNT];
     void (*write)(prompt_writer *w, const conversation *c);
     const struct call_syntax *calls; /* how replies spell tool calls */
-    const char *part_separator; /* between the text parts of one message */
+    const char *part_separator;      /* between the text parts of one message */
     bool shows_tools_as_given; /* else only by name, description and parameters, in that order */
     /* What the model's maker serves by default. */
     chat_effort usual_effort;

@@ -72,7 +72,8 @@ static void write_preamble(prompt_writer *w, const conversation *c)
     for (size_t i = 0; i < n_tools; i++)
         write_tool(w, json_object_array_get_idx(c->tools, i));
     prompt_write_markup(w, n_tools ? tools_tail : "");
-    /* The template has no place for an output format, and a mask alone leaves the model guessing. */
+    /* The template has no place for an output format, and a mask alone leaves the model guessing.
+     */
     if (c->schema) {
         prompt_write_markup(w, "<|system|>Reply only with JSON that follows this schema:\n");
         prompt_write_json(w, c->schema);
@@ -99,7 +100,8 @@ static void write_call(prompt_writer *w, const chat_call *call)
             prompt_write_marker(w, MARKER_VALUE_END);
         }
     } else if (call->arguments.size > 0) {
-        prompt_write_between(w, "<arg_key>arguments</arg_key><arg_value>", call->arguments, "</arg_value>");
+        prompt_write_between(w, "<arg_key>arguments</arg_key><arg_value>", call->arguments,
+                             "</arg_value>");
     }
     json_object_put(arguments);
     prompt_write_marker(w, MARKER_CALL_END);
@@ -122,7 +124,8 @@ static span after_last(span text, span tag)
 }
 
 /* `is_open`: the model goes on from here, so white space at the end counts. */
-static void write_assistant(prompt_writer *w, const chat_message *m, bool keep_reasoning, bool is_open)
+static void write_assistant(prompt_writer *w, const chat_message *m, bool keep_reasoning,
+                            bool is_open)
 {
     prompt_write_markup(w, "<|assistant|><think>");
     if (prompt_write_sampled(w, m->sampled, keep_reasoning))
@@ -193,7 +196,8 @@ static const call_tag tags[] = {
 static const call_syntax calls = {
     .tags = tags,
     .n_tags = COUNT_OF(tags),
-    .markers = {MARKER_CALL, MARKER_CALL_END, MARKER_KEY, MARKER_KEY_END, MARKER_VALUE, MARKER_VALUE_END},
+    .markers = {MARKER_CALL, MARKER_CALL_END, MARKER_KEY, MARKER_KEY_END, MARKER_VALUE,
+                MARKER_VALUE_END},
     .n_markers = 6,
     .types_by_schema = true,
 };
@@ -203,9 +207,11 @@ const chat_format glm_format = {
     .architecture = "glm-dsa",
     .name_hints = {"5.2"},
     .markers = markers,
-    .other_ends = 1U << MARKER_SYSTEM | 1U << MARKER_USER | 1U << MARKER_ASSISTANT | 1U << MARKER_RESULTS,
+    .other_ends =
+        1U << MARKER_SYSTEM | 1U << MARKER_USER | 1U << MARKER_ASSISTANT | 1U << MARKER_RESULTS,
     /* The model has no low effort, and its template takes the default for one that it lacks. */
-    .effort_prefix = {"<|system|>Reasoning Effort: Max", "<|system|>Reasoning Effort: High", "<|system|>Reasoning Effort: Max"},
+    .effort_prefix = {"<|system|>Reasoning Effort: Max", "<|system|>Reasoning Effort: High",
+                      "<|system|>Reasoning Effort: Max"},
     .write = write_prompt,
     .calls = &calls,
     .part_separator = "",

@@ -29,7 +29,8 @@ static bool add_tool(grammar *g, const grammar_tool *tool, int index, error *err
     literal *entry = &g->names.items[g->names.count++];
     *entry = (literal){.text = {name, tool->name.size}, .index = index};
     if (!(tool->strict ? schema_compile(&g->store, tool->parameters, &entry->value, err)
-                       : schema_compile_outline(&g->store, tool->parameters, g->syntax->types_by_schema, &entry->value, err)))
+                       : schema_compile_outline(&g->store, tool->parameters,
+                                                g->syntax->types_by_schema, &entry->value, err)))
         return error_set(err, err->code, "strict tool %s: %s", name, err->message);
     for (int i = 0; i < entry->value->n_options; i++)
         if (entry->value->options[i]->types & TYPE_OBJECT)
@@ -351,8 +352,9 @@ static grammar_state reading_as(const grammar_state *s, call_place place)
     one.place = place;
     one.n_json_readings = one.has_value_bytes = 0;
     one.is_checked |= place == PLACE_JSON;
-    one.json = place == PLACE_JSON ? (json_state){s->json.first + n_string_readings, s->n_json_readings}
-                                   : (json_state){s->json.first, n_string_readings};
+    one.json = place == PLACE_JSON
+                   ? (json_state){s->json.first + n_string_readings, s->n_json_readings}
+                   : (json_state){s->json.first, n_string_readings};
     return one;
 }
 

@@ -56,7 +56,7 @@ typedef struct {
     uint32_t n_spaces, name_bytes;
     literal_range names;
     uint32_t n_calls, n_arguments;
-    uint32_t is_checked; /* this string has a schema to fit; this document has begun */
+    uint32_t is_checked;      /* this string has a schema to fit; this document has begun */
     uint32_t n_json_readings; /* in PLACE_VALUE: how many of the last read it as JSON */
     uint32_t has_value_bytes;
     json_state json;

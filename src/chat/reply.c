@@ -119,7 +119,8 @@ static bool has_whole_calls(const reply_parser *p)
 const uint32_t *reply_allowed_tokens(reply_parser *p)
 {
     if (!p->in_reasoning)
-        return p->masks_answer ? mask_for_state(&p->mask, p->index, &p->grammar, &p->state) : mask_without_padding(p->index);
+        return p->masks_answer ? mask_for_state(&p->mask, p->index, &p->grammar, &p->state)
+                               : mask_without_padding(p->index);
     if (p->reasoning_cut != CUT_NOT)
         return mask_only(&p->mask, p->index, MARKER_THINK_END);
     bool owes_answer = p->grammar.first_place != PLACE_PROSE && !has_whole_calls(p);

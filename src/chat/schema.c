@@ -121,7 +121,8 @@ static bool add_literal(compiler *c, literal_list *list, json_object *value, siz
     return ok;
 }
 
-const char *const schema_type_names[SCHEMA_N_TYPES] = {"null", "boolean", "integer", "number", "string", "array", "object"};
+const char *const schema_type_names[SCHEMA_N_TYPES] = {"null",   "boolean", "integer", "number",
+                                                       "string", "array",   "object"};
 
 unsigned schema_type_named(span name)
 {

@@ -12,7 +12,8 @@ typedef struct {
     /* PCRE2 patterns, then NULL. Each pass works inside the pieces of the one before, and every
      * match and every stretch between matches is a piece. */
     const char *const *passes;
-    bool keeps_whole_pieces; /* a piece that is a token becomes it, whatever the merges would give */
+    bool
+        keeps_whole_pieces; /* a piece that is a token becomes it, whatever the merges would give */
 } split_rules;
 
 /* NULL for an unknown name. */

@@ -30,7 +30,7 @@ struct token_index {
     uint32_t *text, *plain; /* masks: all but the markers; those that are ordinary in a string */
     uint32_t *unpadded;
     bool has_padding;
-    uint8_t *n_characters;  /* of each plain token, else NOT_PLAIN */
+    uint8_t *n_characters; /* of each plain token, else NOT_PLAIN */
     uint32_t longest_plain;
     trie all, not_plain;
 };
@@ -164,8 +164,8 @@ bool token_index_open(const chat_template *chat, int n_vocab, token_index **out,
     index->has_padding = n_tokens < n_vocab;
     index->n_characters = malloc(index->n_words * 32);
     literal_list tokens = {calloc(n_tokens, sizeof(literal)), 0};
-    bool ok = index->text && index->plain && index->unpadded && index->n_characters && tokens.items &&
-              fill_index(index, n_tokens, &tokens);
+    bool ok = index->text && index->plain && index->unpadded && index->n_characters &&
+              tokens.items && fill_index(index, n_tokens, &tokens);
     free(tokens.items);
     if (!ok) {
         token_index_close(index);

@@ -70,7 +70,8 @@ static uint64_t take_merge(encoder *e)
 
 static bool merge_piece(encoder *e, span piece)
 {
-    int32_t whole = e->tokenizer->keeps_whole_pieces ? vocabulary_find(&e->tokenizer->vocabulary, piece) : -1;
+    int32_t whole =
+        e->tokenizer->keeps_whole_pieces ? vocabulary_find(&e->tokenizer->vocabulary, piece) : -1;
     if (whole >= 0) {
         token_list_add(e->out, &whole, 1);
         return true;

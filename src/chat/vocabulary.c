@@ -7,7 +7,12 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-enum { TOKEN_TYPE_CONTROL = 3, TOKEN_TYPE_USER_DEFINED = 4, TOKEN_TYPE_UNUSED = 5, ALPHABET_SIZE = 256 + 68 };
+enum {
+    TOKEN_TYPE_CONTROL = 3,
+    TOKEN_TYPE_USER_DEFINED = 4,
+    TOKEN_TYPE_UNUSED = 5,
+    ALPHABET_SIZE = 256 + 68
+};
 
 /* What is needed only while loading. */
 typedef struct {

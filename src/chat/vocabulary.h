@@ -18,11 +18,11 @@ typedef struct {
 
 typedef struct {
     int n_tokens, n_added;
-    char *bytes;        /* of all tokens, back to back */
-    size_t *starts;     /* [n_tokens + 1] */
-    bool *is_added;     /* [n_tokens] */
+    char *bytes;      /* of all tokens, back to back */
+    size_t *starts;   /* [n_tokens + 1] */
+    bool *is_added;   /* [n_tokens] */
     bool *is_padding; /* [n_tokens] */
-    int32_t *ids; /* a hash table of id + 1, by the bytes of an ordinary token */
+    int32_t *ids;     /* a hash table of id + 1, by the bytes of an ordinary token */
     size_t id_mask;
     added_token *added; /* sorted by spelling */
     merge_rule *merges; /* a hash table, at most half full */

@@ -70,7 +70,8 @@ static bool read_call(json_object *call, chat_call *out, error *err)
            read_text(function, "arguments", &out->arguments, err);
 }
 
-static bool read_message(json_object *message, const chat_format *format, conversation *c, error *err)
+static bool read_message(json_object *message, const chat_format *format, conversation *c,
+                         error *err)
 {
     chat_message m = {0};
     json_object *call_list;
@@ -82,7 +83,8 @@ static bool read_message(json_object *message, const chat_format *format, conver
     buffer content = {0};
     m.n_calls = length_of(call_list);
     chat_call *calls = calloc(m.n_calls + 1, sizeof *calls);
-    bool ok = (calls || error_no_memory(err)) && read_content(message, format->part_separator, &content, err);
+    bool ok = (calls || error_no_memory(err)) &&
+              read_content(message, format->part_separator, &content, err);
     for (size_t i = 0; ok && i < m.n_calls; i++)
         ok = read_call(json_object_array_get_idx(call_list, i), &calls[i], err);
     m.content = buffer_span(&content);
@@ -93,7 +95,8 @@ static bool read_message(json_object *message, const chat_format *format, conver
     return ok;
 }
 
-static bool read_conversation(json_object *request, const chat_format *format, conversation *c, error *err)
+static bool read_conversation(json_object *request, const chat_format *format, conversation *c,
+                              error *err)
 {
     json_object *messages, *tools, *schema, *thinking, *effort, *prefix, *clear;
     if (!json_typed_member(request, "messages", json_type_array, &messages, err) ||
@@ -158,8 +161,8 @@ static bool render_text(void *context, span text, error *err)
     bool ok = json_parse(text, &request, err) &&
               read_text(request, "checkpoint", &checkpoint, err) &&
               (checkpoint.size == 0 || chat_template_set_revision(&chat, checkpoint.data, err)) &&
-              read_conversation(request, chat.format, &c, err) && chat_render(&chat, &c, &prompt, err) &&
-              print_prompt(job->options, &prompt, err);
+              read_conversation(request, chat.format, &c, err) &&
+              chat_render(&chat, &c, &prompt, err) && print_prompt(job->options, &prompt, err);
     chat_prompt_free(&prompt);
     conversation_free(&c);
     json_object_put(request);

@@ -342,7 +342,8 @@ static bool read_sampling(api_request *r, error *err)
     bool guard = !r->model->defaults.allow_loops;
     s->temperature = r->model->defaults.temperature;
     const chat_format *format = r->model->chat->format;
-    s->top_p = r->conversation.thinking && r->conversation.tools ? format->top_p_for_agents : format->top_p;
+    s->top_p = r->conversation.thinking && r->conversation.tools ? format->top_p_for_agents
+                                                                 : format->top_p;
     if (!field_real(body, "temperature", 0, 100, &s->temperature, err) ||
         !field_real(body, "top_p", 0, 1, &s->top_p, err) ||
         !field_int(body, "top_k", -1, INT_MAX, &s->top_k, err) ||
@@ -419,7 +420,9 @@ bool request_prepare(api_request *r, const served_model *m, request_reader *read
     *r = (api_request){
         .model = m,
         .kept = json_object_new_array(),
-        .conversation = {.thinking = !m->defaults.no_thinking, .effort = m->defaults.usual_effort ? format->usual_effort : m->defaults.effort},
+        .conversation = {.thinking = !m->defaults.no_thinking,
+                         .effort =
+                             m->defaults.usual_effort ? format->usual_effort : m->defaults.effort},
         .content.separator = format->part_separator,
         .reasoning.separator = format->part_separator,
         .reply.unmasked_calls = m->defaults.unmasked_calls,
