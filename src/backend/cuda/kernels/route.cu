@@ -86,8 +86,11 @@ DEVICE int make_batches(const route_args &a, int expert, int count)
 }
 
 /* Slots are many, but a layer uses at most MAX_EXPERTS of them, so each finds a bin of its own. */
+template <bool ARE_MANY>
 DEVICE int bin_of(int *experts, int expert)
 {
+    if (!ARE_MANY)
+        return expert;
     int bin = expert % MAX_EXPERTS;
     for (int tries = 0; tries < MAX_EXPERTS; tries++, bin = (bin + 1) % MAX_EXPERTS) {
         int owner = experts[bin] < 0 ? atomicCAS(&experts[bin], -1, expert) : experts[bin];
@@ -98,20 +101,21 @@ DEVICE int bin_of(int *experts, int expert)
 }
 
 /* The order of the experts and within each varies from run to run, which no result depends on. */
+template <bool ARE_MANY>
 static __global__ void sort_choices(KERNEL_ARGS(route_args) a)
 {
     __shared__ int counts[MAX_EXPERTS], experts[MAX_EXPERTS];
     Turn turn(a.header);
     int n_choices = *a.header.count * a.lists.n_used;
     counts[threadIdx.x] = 0;
-    experts[threadIdx.x] = -1;
+    experts[threadIdx.x] = ARE_MANY ? -1 : (int)threadIdx.x;
     __syncthreads();
     turn.begin();
 #pragma unroll 8
     for (int choice = threadIdx.x; choice < n_choices; choice += THREADS) {
         int expert = a.ids[choice] - a.first_expert;
         if (expert >= 0 && expert < a.n_experts)
-            atomicAdd(&counts[bin_of(experts, expert)], 1);
+            atomicAdd(&counts[bin_of<ARE_MANY>(experts, expert)], 1);
     }
     __syncthreads();
     counts[threadIdx.x] = make_batches(a, experts[threadIdx.x], counts[threadIdx.x]);
@@ -119,7 +123,7 @@ static __global__ void sort_choices(KERNEL_ARGS(route_args) a)
     for (int choice = threadIdx.x; choice < n_choices; choice += THREADS) {
         int expert = a.ids[choice] - a.first_expert;
         if (expert >= 0 && expert < a.n_experts)
-            a.lists.choices[atomicAdd(&counts[bin_of(experts, expert)], 1)] = choice;
+            a.lists.choices[atomicAdd(&counts[bin_of<ARE_MANY>(experts, expert)], 1)] = choice;
     }
 }
 
@@ -168,7 +172,8 @@ static __global__ void __launch_bounds__(THREADS, 1) route(KERNEL_ARGS(route_arg
 kernel_launch route_kernel(const route_args *a, int max_rows)
 {
     if (!a->scores)
-        return launch_of(sort_choices, 1, THREADS);
+        return launch_of(a->n_experts > MAX_EXPERTS ? sort_choices<true> : sort_choices<false>, 1,
+                         THREADS);
     return launch_of(a->n_experts > 256 ? route<16> : route<8>, DIV_UP(max_rows, DECODE_ROWS),
                      THREADS);
 }
