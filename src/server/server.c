@@ -104,13 +104,20 @@ static bool open_events(server *s, int socket)
            event_add(s->heartbeat_event, &(struct timeval){ms / 1000, ms % 1000 * 1000}) == 0;
 }
 
-/* "DeepSeek V4 Flash" becomes "deepseek-v4-flash". */
+/* "DeepSeek V4 Flash (q2)" becomes "deepseek-v4-flash-q2". */
 static void set_model_name(server *s, const char *name)
 {
-    for (size_t i = 0; name[i] && i + 1 < sizeof s->model_name; i++) {
-        unsigned char c = name[i];
-        s->model_name[i] = isalnum(c) || c == '.' ? (char)tolower(c) : '-';
+    size_t n = 0;
+    for (bool after_gap = false; *name && n + 2 < sizeof s->model_name; name++) {
+        bool is_kept = isalnum((unsigned char)*name) || *name == '.';
+        if (is_kept && after_gap && n > 0)
+            s->model_name[n++] = '-';
+        if (is_kept)
+            s->model_name[n++] = (char)tolower((unsigned char)*name);
+        after_gap = !is_kept;
     }
+    if (n == 0)
+        snprintf(s->model_name, sizeof s->model_name, "model");
 }
 
 static bool open_caches(server *s, engine *e, error *err)
