@@ -46,9 +46,14 @@ static int64_t integer_key(const gguf *file, const char *key, int64_t absent)
     return gguf_integer(gguf_find(file, key), 0, &integer) ? integer : absent;
 }
 
+const char *gguf_shard_ending(const char *path)
+{
+    return find_ending(path, shard_ending);
+}
+
 bool gguf_shard_path(const char *path, int index, int n_shards, buffer *out)
 {
-    const char *ending = find_ending(path, shard_ending);
+    const char *ending = gguf_shard_ending(path);
     if (ending)
         buffer_format(out, "%.*s-%05d-of-%05d.gguf", (int)(ending - path), path, index + 1,
                       n_shards);

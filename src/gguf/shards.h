@@ -5,6 +5,9 @@
 #include "base/buffer.h"
 #include "gguf/gguf.h"
 
+/* Where the path's "-00001-of-00003.gguf" starts, or NULL if it has no such ending. */
+const char *gguf_shard_ending(const char *path);
+
 /* Appends the path of shard `index`, from 0, given that of any shard. Returns false if that does
  * not end as PREFIX-00001-of-00003.gguf does. */
 bool gguf_shard_path(const char *path, int index, int n_shards, buffer *out);

@@ -1,5 +1,7 @@
 #include "hub/catalogue.h"
 
+#include "gguf/shards.h"
+
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -72,28 +74,14 @@ static bool is_repository(const char *name)
     return is_plain_path(name) && strchr(name, '/') && strchr(name, '/') == strrchr(name, '/');
 }
 
-static const char shard_pattern[] = "-#####-of-#####.gguf";
-enum { SHARD_BYTES = sizeof shard_pattern - 1, SHARD_COUNT_OFFSET = 10 };
-
-/* Where the name's shard numbers start, or NULL. */
-static char *shard_suffix(char *file)
-{
-    if (strlen(file) < SHARD_BYTES)
-        return NULL;
-    char *suffix = file + strlen(file) - SHARD_BYTES;
-    for (int i = 0; i < SHARD_BYTES; i++)
-        if (shard_pattern[i] == '#' ? !isdigit((unsigned char)suffix[i])
-                                    : suffix[i] != shard_pattern[i])
-            return NULL;
-    return suffix;
-}
-
 hub_source hub_source_shard(const hub_source *source, int index)
 {
     hub_source shard = *source;
-    char *suffix = shard_suffix(shard.file), number[16];
-    if (suffix)
-        memcpy(suffix, number, (size_t)snprintf(number, sizeof number, "-%05d", index + 1));
+    const char *ending = gguf_shard_ending(source->file);
+    char number[16];
+    if (ending)
+        memcpy(shard.file + (ending - source->file), number,
+               (size_t)snprintf(number, sizeof number, "-%05d", index + 1));
     return shard;
 }
 
@@ -115,8 +103,8 @@ bool hub_source_parse(const char *name, hub_source *out, error *err)
     snprintf(out->file, sizeof out->file, "%s", colon + 1);
     if (!is_repository(out->repository) || !is_plain_path(out->file))
         return error_set(err, ERR_INPUT, "'%s' is not of the form OWNER/REPO:FILE", name);
-    const char *suffix = shard_suffix(out->file);
-    out->n_shards = suffix ? (int)strtol(suffix + SHARD_COUNT_OFFSET, NULL, 10) : 1;
+    const char *ending = gguf_shard_ending(out->file);
+    out->n_shards = ending ? (int)strtol(strrchr(ending, '-') + 1, NULL, 10) : 1;
     if (out->n_shards < 1 || out->n_shards > HUB_MAX_SHARDS)
         return error_set(err, ERR_INPUT, "a model may have 1 to %d shards, not %d", HUB_MAX_SHARDS,
                          out->n_shards);
