@@ -7,6 +7,16 @@
 
 enum { BINDER_NO_LAYER = -1 };
 
+/* Far above every published shape, and low enough that products of two fit an int. */
+enum {
+    MAX_WIDTH = 1 << 15,
+    MAX_HEADS = 1024,
+    MAX_EXPERTS = 4096,
+    MAX_EXPERTS_USED = 32,
+    MAX_VOCAB = 1 << 20,
+    MAX_CONTEXT = 1 << 24, /* positions are exact in float32 */
+};
+
 typedef struct {
     const gguf *file;
     const char *architecture; /* the prefix of its keys */

@@ -9,6 +9,14 @@
 
 static const architecture *const architectures[] = {&deepseek4_architecture, &glm_architecture};
 
+/* plan_free() is due either way. */
+static bool build_plan(const model *m, plan *out, error *err)
+{
+    *out = (plan){0};
+    m->kind->forward(m, out);
+    return plan_finish(out, err);
+}
+
 static bool describe(model *m, error *err)
 {
     gguf_string declared, name;
@@ -25,7 +33,7 @@ static bool describe(model *m, error *err)
             m->kind = architectures[i];
             m->architecture = m->kind->name;
             return m->kind->describe(m, err) && gguf_check(m->file, err) &&
-                   model_plan(m, &m->plan, err);
+                   build_plan(m, &m->plan, err);
         }
     char shown[64];
     return error_set(err, ERR_UNSUPPORTED,
@@ -65,18 +73,11 @@ bool model_from_file(gguf *file, model **out, error *err)
     return true;
 }
 
-bool model_plan(const model *m, plan *out, error *err)
-{
-    *out = (plan){0};
-    m->kind->forward(m, out);
-    return plan_finish(out, err);
-}
-
 static bool replan(model *m, bool drafts, error *err)
 {
     plan rebuilt;
     m->drafts = drafts;
-    if (!model_plan(m, &rebuilt, err)) {
+    if (!build_plan(m, &rebuilt, err)) {
         m->drafts = !drafts;
         plan_free(&rebuilt);
         return false;

@@ -33,8 +33,6 @@ bool model_from_file(gguf *file, model **out, error *err);
 bool model_add_drafter(model *m, const char *path, error *err);
 /* Also before any engine is opened. */
 bool model_drop_drafter(model *m, error *err);
-/* Builds the plan of the model and its drafter. plan_free() is due either way. */
-bool model_plan(const model *m, plan *out, error *err);
 void model_close(model *m); /* takes NULL */
 
 #endif

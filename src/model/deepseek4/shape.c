@@ -2,16 +2,9 @@
 
 #include <math.h>
 
-/* Far above every published shape, and low enough that products of two fit an int. */
 enum {
-    MAX_WIDTH = 1 << 15,
-    MAX_HEADS = 1024,
     MAX_HEAD_WIDTH = 1024,
     MAX_WINDOW = 4096,
-    MAX_EXPERTS = 4096,
-    MAX_EXPERTS_USED = 32,
-    MAX_VOCAB = 1 << 20,
-    MAX_CONTEXT = 1 << 24, /* positions are exact in float32 */
     MAX_SINKHORN_ROUNDS = 100,
     GATING_ROOT_OF_SOFTPLUS = 4,
 };

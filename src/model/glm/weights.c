@@ -4,15 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* Far above every published shape, and low enough that products of two fit an int. */
 enum {
-    MAX_WIDTH = 1 << 15,
-    MAX_HEADS = 1024,
     MAX_HEAD_WIDTH = 896,
-    MAX_EXPERTS = 4096,
-    MAX_EXPERTS_USED = 32,
-    MAX_VOCAB = 1 << 20,
-    MAX_CONTEXT = 1 << 24,
     GATING_SIGMOID = 2,
     GLM_5_CONTEXT = 202752,
 };
