@@ -10,12 +10,17 @@
 
 enum { EXPERT = 3 };
 
+static uint8_t *slot_at(const tensor *slots, int slot)
+{
+    return (uint8_t *)slots->data + slot * (matrix_bytes(slots) + slots->gap_bytes);
+}
+
 /* The pool's pages stand for the card's memory. */
 static bool fill(backend *b, int filler, const tensor *slots, int slot, const void *bytes,
                  error *err)
 {
     (void)b, (void)filler, (void)err;
-    memcpy((uint8_t *)slots->data + slot * matrix_bytes(slots), bytes, matrix_bytes(slots));
+    memcpy(slot_at(slots, slot), bytes, matrix_bytes(slots));
     return true;
 }
 
@@ -28,23 +33,23 @@ static bool is_cached(const tensor *t)
     return state & 1;
 }
 
-static void only_the_host_tier_takes_page_cache(void **state)
+static void check_routes(synth_weights weights, bool has_whole_blocks)
 {
-    (void)state;
     const struct {
         read_route route;
         bool passing, caches;
-    } cases[] = {{ROUTE_IN_PLACE, false, false},
-                 {ROUTE_STAGED, true, true},
+    } cases[] = {{ROUTE_STAGED, true, true},
+                 {ROUTE_IN_PLACE, false, !has_whole_blocks},
                  {ROUTE_SCARCE, true, false},
                  {ROUTE_SCARCE, false, true}};
-    model *m = open_synthetic("micro.gguf", (synth_options){0}, false);
+    model *m = open_synthetic("micro.gguf", (synth_options){.weights = weights}, false);
     backend device = {.api = &(backend_api){.fill = fill}};
     expert_layout layout;
     weight_arena arena = {0};
     sources files = {0};
     error err;
-    assert_ok(layout_make(&layout, &m->plan, 1, 0, &err) && sources_open(&files, &m->plan, &err) &&
+    assert_ok(layout_make(&layout, &m->plan, 1, &device.device, &err) &&
+                  sources_open(&files, &m->plan, &err) &&
                   arena_reserve(&arena, &m->plan, &layout, false, &err) &&
                   arena_load(&arena, &files, (progress){0}, &err),
               &err);
@@ -59,21 +64,38 @@ static void only_the_host_tier_takes_page_cache(void **state)
         assert_ptr_equal(readers_collect(r, true), &load);
         assert_int_equal(load.arrived_bytes, layout.pools[0].expert_bytes);
         assert_int_equal(is_cached(matrices[1]), was_cached || cases[i].caches);
-        for (int k = 0; k < EXPERT_MATRICES; k++) {
-            size_t size_bytes = matrix_bytes(matrices[k]);
-            assert_memory_equal(layout.pools[0].matrices[k].data + i * size_bytes,
-                                matrices[k]->data + EXPERT * size_bytes, size_bytes);
-        }
         readers_close(r);
     }
+    /* Only now, so that a read which spills into the slot before it shows too. */
+    for (int i = 0; i < (int)COUNT_OF(cases); i++)
+        for (int k = 0; k < EXPERT_MATRICES; k++) {
+            const tensor *t = layout.banks[i].matrices[k];
+            assert_memory_equal(slot_at(&layout.banks[i].slots[k], i),
+                                t->data + EXPERT * matrix_bytes(t), matrix_bytes(t));
+        }
     arena_free(&arena);
     sources_close(&files);
     layout_free(&layout);
     model_close(m);
 }
 
+static void only_the_host_tier_takes_page_cache(void **state)
+{
+    (void)state;
+    check_routes(SYNTH_Q4, true);
+}
+
+static void matrices_of_odd_lengths_come_through_the_page_cache(void **state)
+{
+    (void)state;
+    check_routes(SYNTH_Q2, false);
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(only_the_host_tier_takes_page_cache)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(only_the_host_tier_takes_page_cache),
+        cmocka_unit_test(matrices_of_odd_lengths_come_through_the_page_cache),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

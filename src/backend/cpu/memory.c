@@ -3,6 +3,7 @@
 
 #include "backend/cpu/host.h"
 #include "base/clock.h"
+#include "base/pages.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -38,10 +39,12 @@ static span *weight_spans(const plan *p, uint64_t *total_bytes)
     qsort(spans, n, sizeof *spans, by_address);
     size_t n_distinct = 0;
     for (size_t i = 0; i < n; i++) {
-        if (n_distinct == 0 || spans[n_distinct - 1].data != spans[i].data)
+        span *last = n_distinct ? &spans[n_distinct - 1] : NULL;
+        size_t distance = last ? (uintptr_t)spans[i].data - (uintptr_t)last->data : 0;
+        if (last && distance < last->size_bytes)
+            last->size_bytes = MAX_OF(last->size_bytes, distance + spans[i].size_bytes);
+        else
             spans[n_distinct++] = spans[i];
-        else if (spans[i].size_bytes > spans[n_distinct - 1].size_bytes)
-            spans[n_distinct - 1] = spans[i];
     }
     spans[n_distinct] = (span){0};
     *total_bytes = 0;
@@ -70,8 +73,10 @@ static bool touch_weights(const cpu_device *cpu, progress report, error *err)
         return error_no_memory(err);
     bool going = true;
     for (span *s = spans; going && s->data; s++) {
-        if (total < cpu->base.device.memory_bytes && !s->in_slots)
+        if (total < cpu->base.device.memory_bytes && !s->in_slots) {
+            pages_prefer_huge(s->data, s->size_bytes);
             pool_run(cpu->pool, (int)DIV_UP(s->size_bytes, MIB), touch_mebibyte, s);
+        }
         done += s->size_bytes;
         going = progress_report(report, done, total);
     }

@@ -289,6 +289,7 @@ static int multiply_panel(const experts_job *job, const expert_batch *batch, con
     bool by_use = x == &job->for_down;
     product p = product_of(job->call, weight, batch->expert * weight->n_rows + first, x,
                            by_use ? batch->first_use : 0, 0);
+    p.weights += batch->expert * weight->gap_bytes;
     p.picks = by_use ? NULL : job->use_rows + batch->first_use;
     p.n_rows = MIN_OF(PANEL_ROWS, end - first);
     p.n_inputs = batch->n_uses;

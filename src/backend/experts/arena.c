@@ -1,5 +1,6 @@
 #include "backend/experts/arena.h"
 
+#include "base/pages.h"
 #include "base/size_text.h"
 #include "base/util.h"
 #include "plan/build.h"
@@ -8,29 +9,6 @@
 #include <sys/mman.h>
 
 enum { READ_BYTES = 16 << 20 };
-
-static void *reserve(size_t size_bytes)
-{
-    void *pages = mmap(NULL, size_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return pages == MAP_FAILED ? NULL : pages;
-}
-
-static bool commit(void *pages, size_t size_bytes)
-{
-#ifdef MADV_HUGEPAGE
-    madvise(pages, size_bytes, MADV_HUGEPAGE);
-#endif
-    return mprotect(pages, size_bytes, PROT_READ | PROT_WRITE) == 0;
-}
-
-void *pages_allocate(size_t size_bytes)
-{
-    void *pages = reserve(size_bytes);
-    if (!pages || commit(pages, size_bytes))
-        return pages;
-    munmap(pages, size_bytes);
-    return NULL;
-}
 
 static bool no_room(size_t size_bytes, error *err)
 {
@@ -109,32 +87,21 @@ static void redirect(const weight_arena *a, plan *p, const tensor_field *fields,
     }
 }
 
-/* Counts the pools' bytes from `at` on, and places them if there is memory. */
-static size_t place_pools(uint8_t *memory, size_t at, expert_layout *layout)
-{
-    for (slot_pool *pool = layout->pools; pool < layout->pools + layout->n_pools; pool++)
-        for (tensor *t = pool->matrices; t < pool->matrices + EXPERT_MATRICES; t++) {
-            t->data = memory ? memory + at : NULL;
-            at += round_up(t->size_bytes, POOL_ALIGNMENT);
-        }
-    return at;
-}
-
 static bool place(weight_arena *a, plan *p, expert_layout *layout, const tensor_field *fields,
                   int n_fields, error *err)
 {
     for (int i = 0; i < n_fields; i++)
         add_to_runs(a, *fields[i]);
     size_t pools_at = round_up(a->size_bytes, POOL_ALIGNMENT);
-    size_t used_bytes = place_pools(NULL, pools_at, layout);
+    size_t used_bytes = pools_at + layout_place(layout, NULL);
     a->padding_bytes += used_bytes - a->size_bytes - layout->cache_bytes;
     a->size_bytes = MAX_OF(used_bytes, POOL_ALIGNMENT);
     /* The system's pages may be smaller than the alignment. */
-    a->mapping = reserve(a->size_bytes + POOL_ALIGNMENT);
+    a->mapping = pages_reserve(a->size_bytes + POOL_ALIGNMENT);
     if (!a->mapping)
         return no_room(a->size_bytes, err);
     a->memory = a->mapping + -(uintptr_t)a->mapping % POOL_ALIGNMENT;
-    place_pools(a->memory, pools_at, layout);
+    layout_place(layout, a->memory + pools_at);
     redirect(a, p, fields, n_fields);
     return plan_finish(p, err);
 }
@@ -152,14 +119,13 @@ bool arena_reserve(weight_arena *a, plan *p, expert_layout *layout, bool in_plac
 
 bool arena_load(const weight_arena *a, const sources *files, progress report, error *err)
 {
-    if (!commit(a->memory, a->size_bytes))
+    if (!pages_commit(a->memory, a->size_bytes))
         return no_room(a->size_bytes, err);
     uint64_t done_bytes = 0;
     for (const file_run *run = a->runs; run < a->runs + a->n_runs; run++)
         for (size_t at = 0; at < run->bytes.size_bytes; at += READ_BYTES) {
             size_t n = MIN_OF(run->bytes.size_bytes - at, READ_BYTES);
-            if (!sources_read(files, &run->bytes, at, n, a->memory + run->at + at,
-                              (bounce_buffer){0}, err))
+            if (!sources_read(files, &run->bytes, at, n, a->memory + run->at + at, err))
                 return false;
             if (!progress_report(report, done_bytes += n, a->dense_bytes))
                 return error_set(err, ERR_CANCELLED, "loading was cancelled");

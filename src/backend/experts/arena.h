@@ -30,7 +30,4 @@ bool arena_reserve(weight_arena *a, plan *p, expert_layout *layout, bool in_plac
 bool arena_load(const weight_arena *a, const sources *files, progress report, error *err);
 void arena_free(weight_arena *a);
 
-/* Zeroed pages, huge ones if possible, or NULL. munmap() frees them. */
-void *pages_allocate(size_t size_bytes);
-
 #endif

@@ -51,12 +51,19 @@ static void add_layer(expert_layout *l, const plan *p, int index)
                        .table = route->kind == OP_ROUTE ? route->route.table : NULL};
 }
 
-static int most_slots(const expert_bank *bank, uint64_t largest_tensor_bytes)
+static size_t gap_for(const tensor *t, const device_info *device)
+{
+    return !device->own_memory && matrix_bytes(t) % DISK_BLOCK == 0 ? DISK_BLOCK : 0;
+}
+
+static int most_slots(const expert_bank *bank, const device_info *device)
 {
     uint64_t most = MAX_EXPERT_SLOTS;
-    uint64_t room = largest_tensor_bytes - largest_tensor_bytes % POOL_ALIGNMENT;
-    for (int i = 0; largest_tensor_bytes && i < EXPERT_MATRICES; i++)
-        most = MIN_OF(most, room / matrix_bytes(bank->matrices[i]));
+    uint64_t room = device->largest_tensor_bytes / POOL_ALIGNMENT * POOL_ALIGNMENT;
+    for (int i = 0; device->largest_tensor_bytes && i < EXPERT_MATRICES; i++) {
+        size_t gap = gap_for(bank->matrices[i], device);
+        most = MIN_OF(most, (room - MIN_OF(gap, room)) / (matrix_bytes(bank->matrices[i]) + gap));
+    }
     return (int)MAX_OF(most, 1);
 }
 
@@ -68,24 +75,26 @@ static bool has_room(const slot_pool *pool, const expert_bank *bank, double shar
     return fits;
 }
 
-static void open_pool(slot_pool *pool, const expert_bank *bank)
+static void open_pool(slot_pool *pool, const expert_bank *bank, const device_info *device)
 {
     for (int i = 0; i < EXPERT_MATRICES; i++) {
         pool->matrices[i] = *bank->matrices[i];
         pool->matrices[i].data = NULL;
         pool->matrices[i].fd = -1;
         pool->matrices[i].file_offset = 0;
+        pool->matrices[i].gap_bytes = gap_for(bank->matrices[i], device);
         pool->expert_bytes += matrix_bytes(bank->matrices[i]);
     }
 }
 
-static void join_pool(expert_layout *l, expert_bank *bank, double share, int most)
+static void join_pool(expert_layout *l, expert_bank *bank, double share, const device_info *device)
 {
+    int most = most_slots(bank, device);
     while (bank->pool < l->n_pools && !has_room(&l->pools[bank->pool], bank, share, most))
         bank->pool++;
     slot_pool *pool = &l->pools[bank->pool];
     if (bank->pool == l->n_pools) {
-        open_pool(pool, bank);
+        open_pool(pool, bank, device);
         l->n_pools++;
     }
     pool->n_experts += bank->n_experts;
@@ -96,8 +105,8 @@ static void join_pool(expert_layout *l, expert_bank *bank, double share, int mos
     pool->n_slots = MIN_OF(wanted, MIN_OF(most, pool->n_experts));
 }
 
-bool layout_make(expert_layout *l, const plan *p, uint64_t cache_bytes,
-                 uint64_t largest_tensor_bytes, error *err)
+bool layout_make(expert_layout *l, const plan *p, uint64_t cache_bytes, const device_info *device,
+                 error *err)
 {
     size_t n = 1;
     for (int i = 0; i < p->n_ops; i++)
@@ -114,15 +123,41 @@ bool layout_make(expert_layout *l, const plan *p, uint64_t cache_bytes,
     double share =
         cache_bytes < l->streamed_bytes ? (double)cache_bytes / (double)l->streamed_bytes : 1;
     for (expert_bank *bank = l->banks; bank < l->banks + l->n_banks; bank++)
-        join_pool(l, bank, share, most_slots(bank, largest_tensor_bytes));
+        join_pool(l, bank, share, device);
     for (slot_pool *pool = l->pools; pool < l->pools + l->n_pools; pool++) {
         for (tensor *t = pool->matrices; t < pool->matrices + EXPERT_MATRICES; t++) {
             t->n_matrices = pool->n_slots;
-            t->size_bytes = matrix_bytes(t) * (size_t)pool->n_slots;
+            t->size_bytes = (matrix_bytes(t) + t->gap_bytes) * (size_t)pool->n_slots;
+            l->gap_bytes += t->gap_bytes * (size_t)pool->n_slots;
         }
         l->cache_bytes += pool->expert_bytes * (size_t)pool->n_slots;
     }
+    layout_place(l, NULL);
     return true;
+}
+
+/* Kernels need no more than GGUF's usual alignment, but a file may have less. */
+static size_t start_in_slot(const tensor *in_file, const tensor *slots)
+{
+    return slots->gap_bytes && in_file->file_offset % 32 == 0 ? in_file->file_offset % DISK_BLOCK
+                                                              : 0;
+}
+
+size_t layout_place(expert_layout *l, uint8_t *memory)
+{
+    size_t at = 0;
+    for (slot_pool *pool = l->pools; pool < l->pools + l->n_pools; pool++)
+        for (tensor *t = pool->matrices; t < pool->matrices + EXPERT_MATRICES; t++) {
+            t->data = memory ? memory + at : NULL;
+            at += round_up(t->size_bytes + t->gap_bytes, POOL_ALIGNMENT);
+        }
+    for (expert_bank *bank = l->banks; bank < l->banks + l->n_banks; bank++)
+        for (int i = 0; i < EXPERT_MATRICES; i++) {
+            bank->slots[i] = l->pools[bank->pool].matrices[i];
+            if (memory)
+                bank->slots[i].data += start_in_slot(bank->matrices[i], &bank->slots[i]);
+        }
+    return at;
 }
 
 void layout_free(expert_layout *l)

@@ -7,9 +7,14 @@
 enum {
     EXPERT_MATRICES = 3,        /* gate, up, down */
     POOL_ALIGNMENT = 16 * 1024, /* a page of Apple's GPUs */
+    DISK_BLOCK = 4096,
 };
 
-/* Slots for experts of one shape and one set of types. */
+/* Slots for experts of one shape and one set of types.
+ *
+ * A disk reads past the page cache only in whole blocks, to aligned addresses. So where the device
+ * uses the slots in place, and a matrix is as long as a number of blocks, its slot is a block
+ * longer, and it starts as far into the slot as into a block of the file. */
 typedef struct {
     tensor matrices[EXPERT_MATRICES]; /* of the slots */
     int n_slots;
@@ -21,6 +26,7 @@ typedef struct {
 /* A layer's experts in the file. Layers with the same tensors have one bank. */
 typedef struct {
     const tensor *matrices[EXPERT_MATRICES];
+    tensor slots[EXPERT_MATRICES]; /* its pool's, from where its own matrices start in them */
     int n_experts;
     int first; /* its first expert's number among those of all banks */
     int pool;
@@ -48,11 +54,14 @@ typedef struct {
     int n_layers, n_banks, n_pools;
     int n_experts;
     uint64_t streamed_bytes, cache_bytes;
+    uint64_t gap_bytes; /* in the pools, beside the cache */
 } expert_layout;
 
-/* Every pool holds about the same share of its experts. The pools' tensors have no `data` yet. */
-bool layout_make(expert_layout *l, const plan *p, uint64_t cache_bytes,
-                 uint64_t largest_tensor_bytes, error *err);
+/* Every pool holds about the same share of its experts. The slots' tensors have no `data` yet. */
+bool layout_make(expert_layout *l, const plan *p, uint64_t cache_bytes, const device_info *device,
+                 error *err);
+/* Puts the pools at `memory`, which is aligned for them, or with NULL only counts their bytes. */
+size_t layout_place(expert_layout *l, uint8_t *memory);
 void layout_free(expert_layout *l);
 
 static inline size_t matrix_bytes(const tensor *t)

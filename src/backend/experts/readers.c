@@ -1,8 +1,8 @@
 #include "backend/experts/readers.h"
 
 #include "backend/cpu/host.h"
-#include "backend/experts/arena.h"
 #include "base/clock.h"
+#include "base/pages.h"
 #include "base/util.h"
 
 #include <pthread.h>
@@ -17,7 +17,6 @@ enum {
     DISK_READERS = MAX_FILLERS, /* a virtual disk still gained from 8 to 16 */
     PINNED_READERS = 4,         /* keep a bus busy, while experts still arrive one after another */
     LEAST_GUESS_DEPTH = 2,
-    LONGEST_DISK_READ = 4 << 20,
     CORES_TO_SPIN = 8,
 };
 
@@ -33,12 +32,11 @@ typedef struct {
 typedef struct {
     readers *all;
     pthread_t id;
-    bounce_buffer buffer;
+    uint8_t *buffer; /* on the staged routes */
 } reader;
 
 struct readers {
     backend *device;
-    const expert_layout *layout;
     const sources *files;
     read_route route;
     bool spins;
@@ -135,19 +133,19 @@ static bool bring(const reader *self, const expert_load *load, int matrix, error
 {
     const readers *r = self->all;
     const tensor *source = load->bank->matrices[matrix];
-    const tensor *slots = &r->layout->pools[load->bank->pool].matrices[matrix];
+    const tensor *slots = &load->bank->slots[matrix];
     size_t size_bytes = matrix_bytes(source);
     size_t offset = (size_t)load->expert * size_bytes;
-    if (r->route == ROUTE_IN_PLACE)
-        return sources_read(r->files, source, offset, size_bytes,
-                            (uint8_t *)slots->data + (size_t)load->slot * size_bytes, self->buffer,
-                            err);
+    if (r->route == ROUTE_IN_PLACE) {
+        uint8_t *out = (uint8_t *)slots->data + load->slot * (size_bytes + slots->gap_bytes);
+        return slots->gap_bytes ? sources_read(r->files, source, offset, size_bytes, out, err)
+                                : tensor_read(source, offset, size_bytes, out, err);
+    }
     const uint8_t *bytes = source->data + offset;
     if (r->route != ROUTE_PINNED) {
-        uint8_t *staged = self->buffer.data + (source->file_offset + offset) % DISK_BLOCK;
+        uint8_t *staged = self->buffer + (source->file_offset + offset) % DISK_BLOCK;
         bool ok = r->route == ROUTE_SCARCE && load->passing
-                      ? sources_read(r->files, source, offset, size_bytes, staged,
-                                     (bounce_buffer){0}, err)
+                      ? sources_read(r->files, source, offset, size_bytes, staged, err)
                       : tensor_read(source, offset, size_bytes, staged, err);
         if (!ok)
             return false;
@@ -201,20 +199,13 @@ static void *work(void *argument)
     return NULL;
 }
 
-static size_t buffer_bytes(const expert_layout *layout, read_route route)
+static size_t buffer_bytes(const expert_layout *layout)
 {
     size_t largest = 0;
     for (const slot_pool *pool = layout->pools; pool < layout->pools + layout->n_pools; pool++)
         for (int i = 0; i < EXPERT_MATRICES; i++)
             largest = MAX_OF(largest, matrix_bytes(&pool->matrices[i]));
-    if (route == ROUTE_IN_PLACE)
-        largest = MIN_OF(largest, LONGEST_DISK_READ);
-    return route == ROUTE_PINNED ? 0 : round_up(largest + DISK_BLOCK, POOL_ALIGNMENT);
-}
-
-size_t readers_buffer_bytes(const expert_layout *layout)
-{
-    return DISK_READERS * buffer_bytes(layout, ROUTE_IN_PLACE);
+    return round_up(largest + DISK_BLOCK, POOL_ALIGNMENT);
 }
 
 /* Ctrl-C and the like belong to the program's own threads. */
@@ -230,7 +221,7 @@ static bool start_threads(readers *r, int n_threads, size_t each_bytes, error *e
         reader *next = &r->threads[r->n_threads];
         *next = (reader){.all = r};
         if (r->buffers)
-            next->buffer = (bounce_buffer){r->buffers + r->n_threads * each_bytes, each_bytes};
+            next->buffer = r->buffers + r->n_threads * each_bytes;
         status = pthread_create(&next->id, NULL, work, next);
         r->n_threads += status == 0;
     }
@@ -247,7 +238,6 @@ bool readers_open(backend *device, const expert_layout *layout, const sources *f
     if (!r)
         return error_no_memory(err);
     *r = (readers){.device = device,
-                   .layout = layout,
                    .files = files,
                    .route = route,
                    .spins = route == ROUTE_PINNED && host_core_count("") >= CORES_TO_SPIN,
@@ -259,11 +249,12 @@ bool readers_open(backend *device, const expert_layout *layout, const sources *f
         head->previous = head->next = head;
 
     int n_threads = route == ROUTE_PINNED ? PINNED_READERS : DISK_READERS;
-    size_t each_bytes = buffer_bytes(layout, route);
+    bool is_staged = route == ROUTE_STAGED || route == ROUTE_SCARCE;
+    size_t each_bytes = is_staged ? buffer_bytes(layout) : 0;
     r->all_buffer_bytes = (size_t)n_threads * each_bytes;
     if (each_bytes > 0 && !(r->buffers = pages_allocate(r->all_buffer_bytes)))
         return error_no_memory(err);
-    if ((route == ROUTE_STAGED || route == ROUTE_SCARCE) && device->api->pin)
+    if (is_staged && device->api->pin)
         device->api->pin(device, r->buffers, r->all_buffer_bytes);
     return start_threads(r, n_threads, each_bytes, err);
 }

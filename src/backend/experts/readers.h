@@ -37,9 +37,6 @@ typedef enum {
 
 typedef struct readers readers;
 
-/* What the buffers of ROUTE_IN_PLACE take. */
-size_t readers_buffer_bytes(const expert_layout *layout);
-
 /* The arguments must outlive the readers. */
 bool readers_open(backend *device, const expert_layout *layout, const sources *files,
                   read_route route, readers **out, error *err);

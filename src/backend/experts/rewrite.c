@@ -63,13 +63,12 @@ static void add_stop(rewritten_plan *r, const plan *from, routed_layer *layer, b
     layer->slots = op_host(p, layer->ids, layer->guesses, layer->n_used, true);
 }
 
-static void add_experts(rewritten_plan *r, const plan *from, routed_layer *layer,
-                        const slot_pool *pool)
+static void add_experts(rewritten_plan *r, const plan *from, routed_layer *layer)
 {
     plan *p = &r->plan;
     const op *o = &from->ops[layer->op];
-    ffn_op slots = {&pool->matrices[0], &pool->matrices[1], &pool->matrices[2], o->ffn.limit,
-                    .in_slots = true};
+    const tensor *own = layer->bank->slots;
+    ffn_op slots = {&own[0], &own[1], &own[2], o->ffn.limit, .in_slots = true};
     expert_choice choice = {layer->slots, r->renamed[o->in[2]]};
     p->layer = o->layer;
     layer->before_experts = p->n_ops;
@@ -114,7 +113,7 @@ bool rewrite_plan(rewritten_plan *r, const plan *original, expert_layout *layout
         if (layer < end && i == stop_before(original, layer))
             add_stop(r, original, layer, layer + 1 < end);
         if (layer < end && i == layer->op) {
-            add_experts(r, original, layer, &layout->pools[layer->bank->pool]);
+            add_experts(r, original, layer);
             layer++;
         } else {
             op_copy(p, original, original->ops[i], renamed);

@@ -22,9 +22,8 @@
 #endif
 
 struct source_file {
-    int fd;                  /* borrowed */
-    int direct_fd;           /* the same file past the page cache, or -1 */
-    size_t direct_alignment; /* that such reads need in memory */
+    int fd;        /* borrowed */
+    int direct_fd; /* the same file past the page cache, or -1 */
     bool in_memory;
     bool shows_cache; /* mincore() tells the truth about it */
     struct stat at_start;
@@ -41,7 +40,6 @@ static void examine(source_file *f)
 {
     struct stat status;
     f->shows_cache = true;
-    f->direct_alignment = 1;
     if (fcntl(f->fd, F_GETPATH, f->path) != 0)
         return;
     int fd = open(f->path, O_RDONLY | O_CLOEXEC);
@@ -64,13 +62,6 @@ static void examine(source_file *f)
     f->shows_cache = f->at_start.st_uid == geteuid() || access(link, W_OK) == 0;
     if (!f->in_memory)
         f->direct_fd = open(link, O_RDONLY | O_CLOEXEC | O_DIRECT);
-    f->direct_alignment = DISK_BLOCK;
-#ifdef STATX_DIOALIGN
-    struct statx extended;
-    if (statx(f->fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &extended) == 0 &&
-        (extended.stx_mask & STATX_DIOALIGN) && extended.stx_dio_mem_align > 0)
-        f->direct_alignment = extended.stx_dio_mem_align;
-#endif
 }
 #endif
 
@@ -181,44 +172,22 @@ static bool seems_cached(const uint8_t *mapped)
     return mincore(page, page_bytes, (void *)&state) == 0 && (state & 1);
 }
 
-static bool read_once(int fd, void *out, size_t size_bytes, uint64_t at, size_t least_bytes)
+/* The file may end within the last block. */
+static bool read_blocks(const source_file *f, uint64_t at, size_t size_bytes, uint8_t *out)
 {
-    return pread(fd, out, size_bytes, (off_t)at) >= (ssize_t)least_bytes;
-}
-
-/* Only whole blocks can be read, and many disks want them at aligned addresses. Where `out` suits
- * the disk, only the two ends go through a buffer. */
-static bool read_direct(const source_file *f, uint64_t at, size_t size_bytes, uint8_t *out,
-                        bounce_buffer bounce)
-{
-    _Alignas(DISK_BLOCK) uint8_t block[DISK_BLOCK];
-    bool aligns = ((uintptr_t)out - at) % f->direct_alignment == 0;
-    if (aligns || !bounce.data)
-        bounce = (bounce_buffer){block, sizeof block};
-    for (size_t n; size_bytes > 0; at += n, out += n, size_bytes -= n) {
-        size_t skip = at % DISK_BLOCK;
-        if (aligns && skip == 0 && size_bytes >= DISK_BLOCK) {
-            n = MIN_OF(size_bytes - size_bytes % DISK_BLOCK, (size_t)1 << 30);
-            if (!read_once(f->direct_fd, out, n, at, n))
-                return false;
-            continue;
-        }
-        n = MIN_OF(size_bytes, bounce.size_bytes - skip);
-        if (!read_once(f->direct_fd, bounce.data, round_up(skip + n, DISK_BLOCK), at - skip,
-                       skip + n))
-            return false;
-        memcpy(out, bounce.data + skip, n);
-    }
-    return true;
+    size_t skip = at % DISK_BLOCK;
+    return (uintptr_t)out % DISK_BLOCK == skip &&
+           pread(f->direct_fd, out - skip, round_up(skip + size_bytes, DISK_BLOCK),
+                 (off_t)(at - skip)) >= (ssize_t)(skip + size_bytes);
 }
 
 /* What a direct read could not do is tried the usual way, which names the cause if it fails too. */
-bool sources_read(const sources *s, const tensor *t, size_t offset, size_t size_bytes, void *out,
-                  bounce_buffer bounce, error *err)
+bool sources_read(const sources *s, const tensor *t, size_t offset, size_t size_bytes, uint8_t *out,
+                  error *err)
 {
     const source_file *f = file_of(s, t);
     bool direct = f && f->direct_fd >= 0 &&
                   !(f->shows_cache && seems_cached(t->data + offset + size_bytes / 2));
-    return (direct && read_direct(f, t->file_offset + offset, size_bytes, out, bounce)) ||
+    return (direct && read_blocks(f, t->file_offset + offset, size_bytes, out)) ||
            tensor_read(t, offset, size_bytes, out, err);
 }

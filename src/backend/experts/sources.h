@@ -2,9 +2,7 @@
 #ifndef RORQUAL_BACKEND_EXPERTS_SOURCES_H
 #define RORQUAL_BACKEND_EXPERTS_SOURCES_H
 
-#include "plan/plan.h"
-
-enum { DISK_BLOCK = 4096 };
+#include "backend/experts/layout.h"
 
 typedef struct source_file source_file;
 
@@ -26,15 +24,11 @@ bool sources_check(sources *s, bool by_name, error *err);
 /* Whether the tensor's file takes memory even when nothing uses it, as in /dev/shm. */
 bool sources_in_memory(const sources *s, const tensor *t);
 
-/* Whole aligned blocks, of one thread. It may be empty if `out` is aligned as the file is. */
-typedef struct {
-    uint8_t *data;
-    size_t size_bytes;
-} bounce_buffer;
-
-/* As tensor_read(), for bytes that the caller will keep itself: what the page cache lacks is read
- * past it. That was 2 to 4 times as fast on a virtual disk, and pushes nothing out of memory. */
-bool sources_read(const sources *s, const tensor *t, size_t offset, size_t size_bytes, void *out,
-                  bounce_buffer bounce, error *err);
+/* As tensor_read(), for bytes that the caller will keep itself. If `out` is as far into a
+ * DISK_BLOCK as they are in the file, what the page cache lacks is read past it, and the rest of
+ * the first and the last block comes too. That was 2 to 4 times as fast on a virtual disk, and
+ * pushes nothing out of memory. */
+bool sources_read(const sources *s, const tensor *t, size_t offset, size_t size_bytes, uint8_t *out,
+                  error *err);
 
 #endif

@@ -41,7 +41,7 @@ bool streamer_open(backend *device, const plan *p, const backend_limits *limits,
     *s = (streamer){.device = device, .original = p, .limits = *limits};
     s->limits.expert_cache_bytes = 0;
     const device_info *info = &device->device;
-    if (!layout_make(&s->layout, p, limits->expert_cache_bytes, info->largest_tensor_bytes, err) ||
+    if (!layout_make(&s->layout, p, limits->expert_cache_bytes, info, err) ||
         !rewrite_plan(&s->rewritten, p, &s->layout, err) ||
         !arena_reserve(&s->arena, &s->rewritten.plan, &s->layout, !info->own_memory, err)) {
         streamer_close(s);
@@ -89,13 +89,13 @@ bool streamer_measure(const streamer *s, backend_needs *needs, error *err)
                          b->api->name);
     if (!b->api->measure(b, &s->rewritten.plan, &s->limits, needs, err))
         return false;
+    needs->weight_bytes -= s->layout.gap_bytes; /* they count as the arena's padding */
     /* A device may keep float32 matrices in less. */
     needs->cache_bytes = MIN_OF(s->layout.cache_bytes, needs->weight_bytes);
     needs->weight_bytes -= needs->cache_bytes;
     needs->streamed_bytes = s->layout.streamed_bytes;
     if (!b->device.own_memory)
-        needs->scratch_bytes += s->arena.padding_bytes + readers_buffer_bytes(&s->layout) +
-                                waves_bytes(&s->layout, s->limits.n_rows);
+        needs->scratch_bytes += s->arena.padding_bytes + waves_bytes(&s->layout, s->limits.n_rows);
     return true;
 }
 

@@ -115,7 +115,8 @@ typedef struct {
 
 typedef struct {
     uint32_t type, row_bytes;
-    uint32_t n_rows; /* of one group, or one expert */
+    uint32_t n_rows;    /* of one group, or one expert */
+    uint32_t gap_bytes; /* after each expert */
 } matrix_args;
 
 typedef struct {

@@ -115,7 +115,8 @@ static inline binding after_words(binding b, uint64_t n_words)
 
 static inline matrix_args matrix_args_of(const tensor *t, int n_groups)
 {
-    return (matrix_args){t->type, (uint32_t)t->row_bytes, (uint32_t)(t->n_rows / n_groups)};
+    return (matrix_args){t->type, (uint32_t)t->row_bytes, (uint32_t)(t->n_rows / n_groups),
+                         (uint32_t)t->gap_bytes};
 }
 
 ring_args ring_args_of(const encoder *e, const ring_cache *ring);

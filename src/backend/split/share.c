@@ -1,5 +1,6 @@
 #include "backend/split/share.h"
 
+#include "base/pages.h"
 #include "base/util.h"
 #include "plan/build.h"
 
@@ -36,13 +37,6 @@ void share_add_exchange(share *s, exchange x)
         s->plan.out_of_memory = true;
 }
 
-static void *map_zeros(const void *at, size_t size_bytes)
-{
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED : 0);
-    void *memory = mmap((void *)at, size_bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
-    return memory == MAP_FAILED ? NULL : memory;
-}
-
 const tensor *share_copy_columns(share *s, const tensor *t, int64_t first, int64_t n_columns)
 {
     if (n_columns == t->n_columns)
@@ -54,7 +48,7 @@ const tensor *share_copy_columns(share *s, const tensor *t, int64_t first, int64
     part.size_bytes = part.row_bytes * (size_t)t->n_rows;
     part.fd = -1;
     part.file_offset = 0;
-    part.data = map_zeros(NULL, part.size_bytes);
+    part.data = pages_allocate(part.size_bytes);
     column_copy copy = {t, plan_add_view(&s->plan, part),
                         (size_t)(first / type->block_values * type->block_bytes)};
     if (part.data && !s->plan.out_of_memory &&
@@ -97,7 +91,8 @@ bool share_fill_copies(const share *s, error *err)
 void share_drop_copies(const share *s)
 {
     for (size_t i = 0; i < s->n_copies; i++)
-        map_zeros(s->copies[i].copy->data, s->copies[i].copy->size_bytes);
+        (void)mmap((void *)s->copies[i].copy->data, s->copies[i].copy->size_bytes, PROT_NONE,
+                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
 }
 
 static bool lay_out_state(const plan *whole, const division *d, int rank, plan *p)

@@ -29,19 +29,20 @@ INLINE void multiply_staged(threadgroup const half *weights, threadgroup const h
                             uint n_tokens, thread tile_sums &sums)
 {
     simdgroup_half8x8 w[DEPTH / 8][2];
-    UNROLL for (uint k = 0; k < DEPTH / 8; k++)
-        UNROLL for (uint r = 0; r < 2; r++)
-            simdgroup_load(w[k][r], weights + 8 * r * STRIDE + 8 * k, STRIDE, ulong2(0, 0), true);
-    UNROLL for (uint band = 0; band < N_BANDS; band++) {
+    UNROLL for (uint k = 0; k < DEPTH / 8; k++) UNROLL for (uint r = 0; r < 2; r++)
+        simdgroup_load(w[k][r], weights + 8 * r * STRIDE + 8 * k, STRIDE, ulong2(0, 0), true);
+    UNROLL for (uint band = 0; band < N_BANDS; band++)
+    {
         if (band * BAND >= n_tokens)
             continue;
-        UNROLL for (uint k = 0; k < DEPTH / 8; k++) {
-            UNROLL for (uint t = 2 * band; t < 2 * band + 2; t++) {
+        UNROLL for (uint k = 0; k < DEPTH / 8; k++)
+        {
+            UNROLL for (uint t = 2 * band; t < 2 * band + 2; t++)
+            {
                 simdgroup_half8x8 x;
                 simdgroup_load(x, inputs + 8 * t * STRIDE + 8 * k, STRIDE);
-                UNROLL for (uint r = 0; r < 2; r++)
-                    simdgroup_multiply_accumulate(sums.fragments[t][r], x, w[k][r],
-                                                  sums.fragments[t][r]);
+                UNROLL for (uint r = 0; r < 2; r++) simdgroup_multiply_accumulate(
+                    sums.fragments[t][r], x, w[k][r], sums.fragments[t][r]);
             }
         }
     }
@@ -83,17 +84,17 @@ kernel void multiply_tiles(
     const uint matrix = is_routed ? uint(max(tiles[group.y].matrix, 0)) : group.z;
     const ulong row =
         ulong(matrix) * a.weights.n_rows + min(first_row + line % simd_rows, a.weights.n_rows - 1);
+    constant matrix_args *own = is_up ? &a.up : &a.weights;
     device const uchar *weight_row =
-        is_up ? up + row * a.up.row_bytes : weights + row * a.weights.row_bytes;
+        (is_up ? up : weights) + row * own->row_bytes + matrix * own->gap_bytes;
     const uint token = first_token + min(line, n_tokens - 1);
     const uint input_row = is_routed ? choices[token] / a.choices_per_input : token;
     device const float *input = x + (ulong(input_row) * a.n_groups + group.z) * a.run_width;
     const bool stages_input = line / BAND * BAND < n_tokens;
 
     tile_sums sums;
-    UNROLL for (uint t = 0; t < 2 * N_BANDS; t++)
-        UNROLL for (uint r = 0; r < 2; r++)
-            sums.fragments[t][r] = make_filled_simdgroup_matrix<float, 8>(0.0f);
+    UNROLL for (uint t = 0; t < 2 * N_BANDS; t++) UNROLL for (uint r = 0; r < 2; r++)
+        sums.fragments[t][r] = make_filled_simdgroup_matrix<float, 8>(0.0f);
     const uint n_depths = is_absent ? 0 : a.n_columns / DEPTH;
     for (uint depth = 0; depth < n_depths; depth++) {
         // Loaded before the barrier, so that the wait for memory overlaps the others' products.
@@ -113,13 +114,12 @@ kernel void multiply_tiles(
 
     // The sums leave a band at a time, through the staging memory.
     threadgroup float *band_sums = (threadgroup float *)memory + simd * BAND * BAND;
-    UNROLL for (uint band = 0; band < N_BANDS; band++) {
+    UNROLL for (uint band = 0; band < N_BANDS; band++)
+    {
         if (band * BAND >= n_tokens)
             continue;
-        UNROLL for (uint t = 0; t < 2; t++)
-            UNROLL for (uint r = 0; r < 2; r++)
-                simdgroup_store(sums.fragments[2 * band + t][r], band_sums + 8 * t * BAND + 8 * r,
-                                BAND);
+        UNROLL for (uint t = 0; t < 2; t++) UNROLL for (uint r = 0; r < 2; r++) simdgroup_store(
+            sums.fragments[2 * band + t][r], band_sums + 8 * t * BAND + 8 * r, BAND);
         simdgroup_barrier(mem_flags::mem_threadgroup);
         for (uint i = lane; i < BAND * simd_rows; i += SIMD_LANES) {
             const uint t = band * BAND + i / simd_rows;

@@ -1,0 +1,18 @@
+/* Memory straight from the system, for weights. munmap() frees it. */
+#ifndef RORQUAL_BASE_PAGES_H
+#define RORQUAL_BASE_PAGES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Addresses without memory, or NULL. */
+void *pages_reserve(size_t size_bytes);
+/* Makes reserved pages usable. They are zeroed, and huge if possible. */
+bool pages_commit(void *pages, size_t size_bytes);
+/* Both at once, or NULL. */
+void *pages_allocate(size_t size_bytes);
+
+/* For a part of any mapping, before it is first read. A cold file then loads sooner. */
+void pages_prefer_huge(const void *memory, size_t size_bytes);
+
+#endif
