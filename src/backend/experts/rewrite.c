@@ -120,12 +120,7 @@ bool rewrite_plan(rewritten_plan *r, const plan *original, expert_layout *layout
         }
     }
     r->starts[original->n_ops] = p->n_ops;
-    value *named[] = {&p->logits, &p->best_token, &p->drafter.logits, &p->drafter.tokens,
-                      &p->drafter.confidence};
-    p->logits = original->logits;
-    p->best_token = original->best_token;
-    for (size_t i = 0; i < COUNT_OF(named); i++)
-        *named[i] = renamed[*named[i]];
+    plan_copy_results(p, original, renamed);
     return plan_finish(p, err);
 }
 

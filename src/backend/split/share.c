@@ -126,11 +126,7 @@ bool share_build(const plan *whole, const division *d, int rank, share *out, err
         pipeline_build(whole, d, rank, out);
     else if (!tensor_build(whole, d->n_ranks, rank, out, err))
         return false;
-    p->logits = out->values[whole->logits];
-    p->best_token = out->values[whole->best_token];
-    p->drafter.logits = out->values[whole->drafter.logits];
-    p->drafter.tokens = out->values[whole->drafter.tokens];
-    p->drafter.confidence = out->values[whole->drafter.confidence];
+    plan_copy_results(p, whole, out->values);
     return plan_finish(p, err);
 }
 
