@@ -14,8 +14,10 @@
 #include <sys/mman.h>
 
 enum {
-    DISK_READERS = MAX_FILLERS, /* a virtual disk still gained from 8 to 16 */
-    PINNED_READERS = 4,         /* keep a bus busy, while experts still arrive one after another */
+    /* Matrices are so long that these keep a disk or a bus busy, while experts still arrive one
+     * after another. Sixteen at once made a virtual disk up to a sixth slower. */
+    READERS = 4,
+    STAGED_READERS = MAX_FILLERS, /* each also copies, from the page cache */
     LEAST_GUESS_DEPTH = 2,
     CORES_TO_SPIN = 8,
 };
@@ -248,8 +250,8 @@ bool readers_open(backend *device, const expert_layout *layout, const sources *f
     for (expert_load *head = r->queues; head < r->queues + URGENCY_COUNT; head++)
         head->previous = head->next = head;
 
-    int n_threads = route == ROUTE_PINNED ? PINNED_READERS : DISK_READERS;
     bool is_staged = route == ROUTE_STAGED || route == ROUTE_SCARCE;
+    int n_threads = is_staged ? STAGED_READERS : READERS;
     size_t each_bytes = is_staged ? buffer_bytes(layout) : 0;
     r->all_buffer_bytes = (size_t)n_threads * each_bytes;
     if (each_bytes > 0 && !(r->buffers = pages_allocate(r->all_buffer_bytes)))
