@@ -149,12 +149,16 @@ static ffn_op swiglu(fixture *f, tensor_type type, int n_experts)
                     .limit = INFINITY};
 }
 
+enum { SLOT_GAP = 4096 };
+
 /* The same experts on pages of their own, which stay empty until fill_slots(). */
 static ffn_op empty_slots(bench *b, ffn_op experts)
 {
     const tensor **fields[] = {&experts.gate, &experts.up, &experts.down};
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
         tensor slots = **fields[i];
+        slots.gap_bytes = i * SLOT_GAP;
+        slots.size_bytes += slots.n_matrices * slots.gap_bytes;
         size_t size_bytes = round_up(slots.size_bytes, APPLE_PAGE);
         slots.data = b->slots[i] = aligned_alloc(APPLE_PAGE, size_bytes);
         assert_non_null(slots.data);
@@ -168,8 +172,12 @@ static ffn_op empty_slots(bench *b, ffn_op experts)
 static void fill_slots(bench *b, ffn_op experts)
 {
     const tensor *tensors[] = {experts.gate, experts.up, experts.down};
-    for (size_t i = 0; i < COUNT_OF(tensors); i++)
-        memcpy(b->slots[i], tensors[i]->data, tensors[i]->size_bytes);
+    for (size_t i = 0; i < COUNT_OF(tensors); i++) {
+        size_t size_bytes = tensors[i]->size_bytes / N_EXPERTS;
+        for (size_t k = 0; k < N_EXPERTS; k++)
+            memcpy((uint8_t *)b->slots[i] + k * (size_bytes + i * SLOT_GAP),
+                   tensors[i]->data + k * size_bytes, size_bytes);
+    }
 }
 
 /* The piece that runs twice first makes a value that is as wide as the parts, and soon dead. */
@@ -252,9 +260,16 @@ static void only_the_pages_that_the_plan_uses_are_wired(void **state)
     value out[COUNT_OF(used)];
     for (size_t i = 0; i < COUNT_OF(used); i++) {
         size_t offset = (size_t)used[i] * MATRIX_BYTES;
-        tensor part = {
-            "part",       TYPE_F32,         WIDTH,        N_ROWS, 1, WIDTH * sizeof(float),
-            MATRIX_BYTES, mapping + offset, fileno(file), offset};
+        tensor part = {"part",
+                       TYPE_F32,
+                       WIDTH,
+                       N_ROWS,
+                       1,
+                       WIDTH * sizeof(float),
+                       MATRIX_BYTES,
+                       mapping + offset,
+                       fileno(file),
+                       .file_offset = offset};
         plan *p = &b->f.plan;
         out[i] = plan_keep(p, op_project(p, plan_add_view(p, part), b->x_value));
     }
