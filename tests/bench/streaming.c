@@ -136,6 +136,9 @@ static bool measure(const model *m, engine *e, error *err)
     random_source random = {1};
     sequence *s = sequence_open(e);
     disk_tally tallies[N_DEPTHS] = {{0}};
+    /* A slot's first use also faults its pages in, which is no part of reading. */
+    if (!run_phase(e, s, &(phase){.n_tokens = PROMPT_TOKENS}, &random, err))
+        return false;
     for (int round = 0; round < ROUNDS; round++) {
         if (!forget_pages(m->file, err) || !run_phase(e, s, &phases[0], &random, err))
             return false;
@@ -176,7 +179,7 @@ int main(int argc, char **argv)
     bool ok = model_open(argv[1], &m, &err) && forget_pages(m->file, &err);
     engine_options options = {.backend = "cpu",
                               .n_threads = argc > 2 ? (int)strtol(argv[2], NULL, 10) : 0,
-                              .context_tokens = ROUNDS * (PROMPT_TOKENS + DECODED_TOKENS),
+                              .context_tokens = (1 + ROUNDS) * (PROMPT_TOKENS + DECODED_TOKENS),
                               .memory_bytes = ok ? m->file->size_bytes / 3 : 0,
                               .stream_experts = true};
     ok = ok && engine_open(m, &options, &e, &err);
