@@ -29,20 +29,19 @@ INLINE void multiply_staged(threadgroup const half *weights, threadgroup const h
                             uint n_tokens, thread tile_sums &sums)
 {
     simdgroup_half8x8 w[DEPTH / 8][2];
-    UNROLL for (uint k = 0; k < DEPTH / 8; k++) UNROLL for (uint r = 0; r < 2; r++)
-        simdgroup_load(w[k][r], weights + 8 * r * STRIDE + 8 * k, STRIDE, ulong2(0, 0), true);
-    UNROLL for (uint band = 0; band < N_BANDS; band++)
-    {
+    UNROLL for (uint k = 0; k < DEPTH / 8; k++)
+        UNROLL for (uint r = 0; r < 2; r++)
+            simdgroup_load(w[k][r], weights + 8 * r * STRIDE + 8 * k, STRIDE, ulong2(0, 0), true);
+    UNROLL for (uint band = 0; band < N_BANDS; band++) {
         if (band * BAND >= n_tokens)
             continue;
-        UNROLL for (uint k = 0; k < DEPTH / 8; k++)
-        {
-            UNROLL for (uint t = 2 * band; t < 2 * band + 2; t++)
-            {
+        UNROLL for (uint k = 0; k < DEPTH / 8; k++) {
+            UNROLL for (uint t = 2 * band; t < 2 * band + 2; t++) {
                 simdgroup_half8x8 x;
                 simdgroup_load(x, inputs + 8 * t * STRIDE + 8 * k, STRIDE);
-                UNROLL for (uint r = 0; r < 2; r++) simdgroup_multiply_accumulate(
-                    sums.fragments[t][r], x, w[k][r], sums.fragments[t][r]);
+                UNROLL for (uint r = 0; r < 2; r++)
+                    simdgroup_multiply_accumulate(sums.fragments[t][r], x, w[k][r],
+                                                  sums.fragments[t][r]);
             }
         }
     }
@@ -93,8 +92,9 @@ kernel void multiply_tiles(
     const bool stages_input = line / BAND * BAND < n_tokens;
 
     tile_sums sums;
-    UNROLL for (uint t = 0; t < 2 * N_BANDS; t++) UNROLL for (uint r = 0; r < 2; r++)
-        sums.fragments[t][r] = make_filled_simdgroup_matrix<float, 8>(0.0f);
+    UNROLL for (uint t = 0; t < 2 * N_BANDS; t++)
+        UNROLL for (uint r = 0; r < 2; r++)
+            sums.fragments[t][r] = make_filled_simdgroup_matrix<float, 8>(0.0f);
     const uint n_depths = is_absent ? 0 : a.n_columns / DEPTH;
     for (uint depth = 0; depth < n_depths; depth++) {
         // Loaded before the barrier, so that the wait for memory overlaps the others' products.
@@ -114,12 +114,13 @@ kernel void multiply_tiles(
 
     // The sums leave a band at a time, through the staging memory.
     threadgroup float *band_sums = (threadgroup float *)memory + simd * BAND * BAND;
-    UNROLL for (uint band = 0; band < N_BANDS; band++)
-    {
+    UNROLL for (uint band = 0; band < N_BANDS; band++) {
         if (band * BAND >= n_tokens)
             continue;
-        UNROLL for (uint t = 0; t < 2; t++) UNROLL for (uint r = 0; r < 2; r++) simdgroup_store(
-            sums.fragments[2 * band + t][r], band_sums + 8 * t * BAND + 8 * r, BAND);
+        UNROLL for (uint t = 0; t < 2; t++)
+            UNROLL for (uint r = 0; r < 2; r++)
+                simdgroup_store(sums.fragments[2 * band + t][r], band_sums + 8 * t * BAND + 8 * r,
+                                BAND);
         simdgroup_barrier(mem_flags::mem_threadgroup);
         for (uint i = lane; i < BAND * simd_rows; i += SIMD_LANES) {
             const uint t = band * BAND + i / simd_rows;

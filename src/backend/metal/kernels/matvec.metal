@@ -29,27 +29,24 @@ template <uint Type, uint Span, bool HasOffsets>
 INLINE void add_products(row_block b, uint tile, thread block_sums &sums)
 {
     uint row_offsets[SIMD_ROWS];
-    UNROLL for (uint r = 0; r < SIMD_ROWS; r++) row_offsets[r] = min(r, b.n_rows - 1) * b.row_bytes;
+    UNROLL for (uint r = 0; r < SIMD_ROWS; r++)
+        row_offsets[r] = min(r, b.n_rows - 1) * b.row_bytes;
     for (uint run = b.lane; run < b.n_columns / (PIECE * Span); run += b.n_lanes) {
-        UNROLL for (uint part = 0; part < Span; part++)
-        {
+        UNROLL for (uint part = 0; part < Span; part++) {
             piece x[MAX_TOKEN_TILE];
             float x_sums[MAX_TOKEN_TILE];
-            UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++)
-            {
+            UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++) {
                 if (t >= tile)
                     continue;
                 x[t] = load_piece(b.x + b.token_offsets[t] + PIECE * (run * Span + part));
                 x_sums[t] =
                     sum_of((x[t].quads[0] + x[t].quads[1]) + (x[t].quads[2] + x[t].quads[3]));
             }
-            UNROLL for (uint r = 0; r < SIMD_ROWS; r++)
-            {
+            UNROLL for (uint r = 0; r < SIMD_ROWS; r++) {
                 const piece_place at = {b.first + row_offsets[r], Span == 2 ? run : run / 2,
                                         Span == 2 ? part : run % 2, b.tables};
                 const coded_piece w = decode_piece(Type, at);
-                UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++)
-                {
+                UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++) {
                     if (t >= tile)
                         continue;
                     float sum = fma(w.scale, dot_pieces(w.codes, x[t]), float(sums.tokens[t][r]));
@@ -74,13 +71,15 @@ INLINE float4 team_sum(float4 x, uint n_lanes)
 INLINE block_sums multiply_tile(uint type, row_block b, uint tile)
 {
     block_sums sums;
-    UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++) sums.tokens[t] = float4(0.0f);
+    UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++)
+        sums.tokens[t] = float4(0.0f);
 #define MULTIPLY_AS(TYPE, decoder, span, has_offsets)                                              \
     if ((present_types & TYPE_BIT(TYPE)) && type == TYPE)                                          \
         add_products<TYPE, span, has_offsets>(b, tile, sums);
     FOR_EACH_TYPE(MULTIPLY_AS)
-    UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++) if (t < tile) sums.tokens[t] =
-        team_sum(sums.tokens[t], b.n_lanes);
+    UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++)
+        if (t < tile)
+            sums.tokens[t] = team_sum(sums.tokens[t], b.n_lanes);
     return sums;
 }
 
@@ -115,16 +114,15 @@ INLINE row_block block_of(constant matrix_args &m, device const uchar *bytes, ui
 
 // Several matrices of any types times one input. Grid: token tile, block of rows, group. Tokens
 // come first so that the tiles of a batch meet the same weights in the cache.
-kernel void
-project_vectors(constant matvec_args &a [[buffer(0)]], device const uint4 *constants [[buffer(1)]],
-                device const float *x [[buffer(2)]], device float *scratch [[buffer(3)]],
-                device const uchar *w0 [[buffer(4)]], device const uchar *w1 [[buffer(5)]],
-                device const uchar *w2 [[buffer(6)]], device const uchar *w3 [[buffer(7)]],
-                device const uchar *w4 [[buffer(8)]], device const uchar *w5 [[buffer(9)]],
-                device const uchar *w6 [[buffer(10)]], device const uchar *w7 [[buffer(11)]],
-                threadgroup uint4 *table_memory [[threadgroup(0)]],
-                uint3 group [[threadgroup_position_in_grid]],
-                uint tid [[thread_index_in_threadgroup]])
+kernel void project_vectors(
+    constant matvec_args &a [[buffer(0)]], device const uint4 *constants [[buffer(1)]],
+    device const float *x [[buffer(2)]], device float *scratch [[buffer(3)]],
+    device const uchar *w0 [[buffer(4)]], device const uchar *w1 [[buffer(5)]],
+    device const uchar *w2 [[buffer(6)]], device const uchar *w3 [[buffer(7)]],
+    device const uchar *w4 [[buffer(8)]], device const uchar *w5 [[buffer(9)]],
+    device const uchar *w6 [[buffer(10)]], device const uchar *w7 [[buffer(11)]],
+    threadgroup uint4 *table_memory [[threadgroup(0)]],
+    uint3 group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]])
 {
     threadgroup float4 partial[MAX_TOKEN_TILE][NARROW_GROUP / LEAST_TEAM];
     const weight_tables tables =
@@ -146,16 +144,16 @@ project_vectors(constant matvec_args &a [[buffer(0)]], device const uint4 *const
                            a.n_columns, tid & (n_lanes - 1), tables);
     b.n_lanes = n_lanes;
     b.n_tokens = min(a.n_tokens - first_token, token_tile);
-    UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++) b.token_offsets[t] =
-        min(first_token + t, a.n_tokens - 1) * a.n_groups * a.run_width;
+    UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++)
+        b.token_offsets[t] = min(first_token + t, a.n_tokens - 1) * a.n_groups * a.run_width;
     const block_sums sums = multiply_block(s.weights.type, b);
 
     // A team of several SIMD groups leaves a sum for each.
     const uint part_bits = min(s.team_bits, 5u);
     const uint n_parts = n_lanes >> part_bits;
-    UNROLL for (uint t = 0; t < MAX_TOKEN_TILE;
-                t++) if (t < token_tile && (tid & ((1u << part_bits) - 1)) == 0)
-        partial[t][tid >> part_bits] = sums.tokens[t];
+    UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++)
+        if (t < token_tile && (tid & ((1u << part_bits) - 1)) == 0)
+            partial[t][tid >> part_bits] = sums.tokens[t];
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     const uint row = first_row + tid;
@@ -222,8 +220,7 @@ INLINE choice_tile take_choices(step_choices all, int matrix, uint first)
     choice_tile tile;
     tile.n = 0;
     tile.next = first;
-    UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++)
-    {
+    UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++) {
         tile.choices[t] = first;
         if (t >= token_tile || tile.next == NO_CHOICE)
             continue;
@@ -274,16 +271,16 @@ kernel void experts_up(
     for (uint next = group.y; next != NO_CHOICE;) {
         const choice_tile tile = take_choices(all, matrix, next);
         b.n_tokens = tile.n;
-        UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++) b.token_offsets[t] =
-            token_of(all, tile.choices[t]) * a.n_inputs;
+        UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++)
+            b.token_offsets[t] = token_of(all, tile.choices[t]) * a.n_inputs;
         const block_sums sums = multiply_block(m->type, b);
         if (next != group.y)
             threadgroup_barrier(mem_flags::mem_threadgroup);
-        UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++) if (t < tile.n && lane == 0)
-            products[t][simd] = sums.tokens[t];
-        threadgroup_barrier(mem_flags::mem_threadgroup);
         UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++)
-        {
+            if (t < tile.n && lane == 0)
+                products[t][simd] = sums.tokens[t];
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++) {
             threadgroup const float *values = (threadgroup const float *)&products[t][0];
             if (t < tile.n && tid < UP_ROWS)
                 hidden[tile.choices[t] * a.hidden_stride + first_row + tid] =
@@ -300,11 +297,10 @@ INLINE void make_parts(step_choices all, int matrix, uint first, uint type, row_
     for (uint next = first; next != NO_CHOICE;) {
         const choice_tile tile = take_choices(all, matrix, next);
         b.n_tokens = tile.n;
-        UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++) b.token_offsets[t] =
-            tile.choices[t] * all.args->hidden_stride;
-        const block_sums sums = multiply_block(type, b);
         UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++)
-        {
+            b.token_offsets[t] = tile.choices[t] * all.args->hidden_stride;
+        const block_sums sums = multiply_block(type, b);
+        UNROLL for (uint t = 0; t < MAX_TOKEN_TILE; t++) {
             const uint c = tile.choices[t];
             if (t < tile.n && all.lane == 0)
                 parts[c] =
@@ -317,17 +313,16 @@ INLINE void make_parts(step_choices all, int matrix, uint first, uint type, row_
 // A few rows of every chosen expert's down projection, a SIMD group each. The parts pass through
 // memory, so they are rounded before they are added, as they would be for sum_runs.
 // Grid: block of rows.
-kernel void
-experts_down(constant experts_args &a [[buffer(0)]], device const uint4 *constants [[buffer(1)]],
-             device const float *hidden [[buffer(2)]], device const int *ids [[buffer(3)]],
-             device const float *weights [[buffer(4)]], device const float *addend [[buffer(5)]],
-             device float *out [[buffer(6)]], device const uchar *shared_down [[buffer(7)]],
-             device const uchar *routed_down [[buffer(8)]],
-             threadgroup uint4 *table_memory [[threadgroup(0)]],
-             threadgroup float4 *parts [[threadgroup(1)]],
-             uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]],
-             uint simd [[simdgroup_index_in_threadgroup]],
-             uint n_simds [[simdgroups_per_threadgroup]], uint lane [[thread_index_in_simdgroup]])
+kernel void experts_down(
+    constant experts_args &a [[buffer(0)]], device const uint4 *constants [[buffer(1)]],
+    device const float *hidden [[buffer(2)]], device const int *ids [[buffer(3)]],
+    device const float *weights [[buffer(4)]], device const float *addend [[buffer(5)]],
+    device float *out [[buffer(6)]], device const uchar *shared_down [[buffer(7)]],
+    device const uchar *routed_down [[buffer(8)]],
+    threadgroup uint4 *table_memory [[threadgroup(0)]],
+    threadgroup float4 *parts [[threadgroup(1)]], uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]], uint simd [[simdgroup_index_in_threadgroup]],
+    uint n_simds [[simdgroups_per_threadgroup]], uint lane [[thread_index_in_simdgroup]])
 {
     const step_choices all = choices_of(a, ids, lane);
     const uint n_threads = n_simds * SIMD_LANES;
