@@ -177,8 +177,6 @@ static void add_rank(memory_plan *sum, const memory_plan *more)
 {
     backend_limits *limits = &sum->limits;
     limits->n_rows = MIN_OF(limits->n_rows, more->limits.n_rows);
-    limits->n_slots = MIN_OF(limits->n_slots, more->limits.n_slots);
-    limits->n_marks = MIN_OF(limits->n_marks, more->limits.n_marks);
     limits->n_outputs = MIN_OF(limits->n_outputs, more->limits.n_outputs);
     limits->n_slots = MIN_OF(limits->n_slots, more->limits.n_slots);
     limits->n_marks = MIN_OF(limits->n_marks, more->limits.n_marks);

@@ -260,15 +260,15 @@ static void only_the_pages_that_the_plan_uses_are_wired(void **state)
     value out[COUNT_OF(used)];
     for (size_t i = 0; i < COUNT_OF(used); i++) {
         size_t offset = (size_t)used[i] * MATRIX_BYTES;
-        tensor part = {"part",
-                       TYPE_F32,
-                       WIDTH,
-                       N_ROWS,
-                       1,
-                       WIDTH * sizeof(float),
-                       MATRIX_BYTES,
-                       mapping + offset,
-                       fileno(file),
+        tensor part = {.name = "part",
+                       .type = TYPE_F32,
+                       .n_columns = WIDTH,
+                       .n_rows = N_ROWS,
+                       .n_matrices = 1,
+                       .row_bytes = WIDTH * sizeof(float),
+                       .size_bytes = MATRIX_BYTES,
+                       .data = mapping + offset,
+                       .fd = fileno(file),
                        .file_offset = offset};
         plan *p = &b->f.plan;
         out[i] = plan_keep(p, op_project(p, plan_add_view(p, part), b->x_value));

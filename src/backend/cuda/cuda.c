@@ -209,7 +209,7 @@ static bool cuda_read(backend *b, region from, void *out, error *err)
 {
     gpu *g = use_card(b);
     if (from.kind == REGION_VALUE)
-        return value_read_value(g, from, out, err);
+        return value_read(g, from, out, err);
     size_t rest_bytes = from.kind == REGION_RINGS ? g->loaded.plan->ring_bytes - from.offset : 0;
     return copy_from_device(g, out, state_address(&g->loaded, from), from.size_bytes, rest_bytes,
                             err);
@@ -219,7 +219,7 @@ static bool cuda_write(backend *b, region to, const void *data, error *err)
 {
     gpu *g = use_card(b);
     if (to.kind == REGION_VALUE)
-        return value_write_value(g, g->loaded.was_prefill, to, data, err);
+        return value_write(g, g->loaded.was_prefill, to, data, err);
     return copy_to_device(g, state_address(&g->loaded, to), data, to.size_bytes, err);
 }
 
@@ -267,8 +267,7 @@ static bool send_step(gpu *g, const step *s, error *err)
     for (const op *o = l->plan->ops; l->plan->n_inputs && o < l->plan->ops + l->plan->n_ops; o++) {
         size_t size_bytes = (size_t)s->n_rows * l->plan->values[o->out[0]].width * sizeof(float);
         region all = {REGION_VALUE, o->out[0], 0, size_bytes};
-        if (o->kind == OP_INPUT &&
-            !value_write_value(g, s->prefill, all, s->inputs[o->input.index], err))
+        if (o->kind == OP_INPUT && !value_write(g, s->prefill, all, s->inputs[o->input.index], err))
             return false;
     }
     return copy_to_device(g, l->step, l->host_step,

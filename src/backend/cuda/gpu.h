@@ -195,8 +195,8 @@ int most_keys(const backend_limits *limits, const index_select_op *select);
 int score_rows(int n_rows, int n_keys);
 device_rows scratch_value(const gpu *g, bool prefill, value v);
 /* Both convert from or to float32 in the plan's order. */
-bool value_write_value(gpu *g, bool prefill, region to, const void *data, error *err);
-bool value_read_value(gpu *g, region from, void *out, error *err);
+bool value_write(gpu *g, bool prefill, region to, const void *data, error *err);
+bool value_read(gpu *g, region from, void *out, error *err);
 
 /* ---- encode.c ---- */
 

@@ -237,7 +237,7 @@ static size_t half_place(rows_format format, size_t index)
     return index - index % SLAB_COLUMNS + (size_t)column_place(format, (int)(index % SLAB_COLUMNS));
 }
 
-bool value_write_value(gpu *g, bool prefill, region to, const void *data, error *err)
+bool value_write(gpu *g, bool prefill, region to, const void *data, error *err)
 {
     device_rows rows = scratch_value(g, prefill, to.index);
     uint8_t *bytes = rows.data;
@@ -254,7 +254,7 @@ bool value_write_value(gpu *g, bool prefill, region to, const void *data, error 
     return ok;
 }
 
-bool value_read_value(gpu *g, region from, void *out, error *err)
+bool value_read(gpu *g, region from, void *out, error *err)
 {
     device_rows rows = scratch_value(g, g->loaded.was_prefill, from.index);
     const uint8_t *bytes = rows.data;

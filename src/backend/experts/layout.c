@@ -3,6 +3,7 @@
 #include "base/util.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static bool is_streamed(const op *o)
 {
@@ -127,12 +128,13 @@ bool layout_make(expert_layout *l, const plan *p, uint64_t cache_bytes, const de
     for (slot_pool *pool = l->pools; pool < l->pools + l->n_pools; pool++) {
         for (tensor *t = pool->matrices; t < pool->matrices + EXPERT_MATRICES; t++) {
             t->n_matrices = pool->n_slots;
-            t->size_bytes = (matrix_bytes(t) + t->gap_bytes) * (size_t)pool->n_slots;
+            t->size_bytes = slot_bytes(t) * (size_t)pool->n_slots;
             l->gap_bytes += t->gap_bytes * (size_t)pool->n_slots;
         }
         l->cache_bytes += pool->expert_bytes * (size_t)pool->n_slots;
     }
-    layout_place(l, NULL);
+    for (expert_bank *bank = l->banks; bank < l->banks + l->n_banks; bank++)
+        memcpy(bank->slots, l->pools[bank->pool].matrices, sizeof bank->slots);
     return true;
 }
 
@@ -151,11 +153,10 @@ size_t layout_place(expert_layout *l, uint8_t *memory)
             t->data = memory ? memory + at : NULL;
             at += round_up(t->size_bytes + t->gap_bytes, POOL_ALIGNMENT);
         }
-    for (expert_bank *bank = l->banks; bank < l->banks + l->n_banks; bank++)
+    for (expert_bank *bank = l->banks; memory && bank < l->banks + l->n_banks; bank++)
         for (int i = 0; i < EXPERT_MATRICES; i++) {
-            bank->slots[i] = l->pools[bank->pool].matrices[i];
-            if (memory)
-                bank->slots[i].data += start_in_slot(bank->matrices[i], &bank->slots[i]);
+            const tensor *slots = &l->pools[bank->pool].matrices[i];
+            bank->slots[i].data = slots->data + start_in_slot(bank->matrices[i], slots);
         }
     return at;
 }

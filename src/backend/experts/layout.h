@@ -69,4 +69,10 @@ static inline size_t matrix_bytes(const tensor *t)
     return t->row_bytes * (size_t)t->n_rows;
 }
 
+/* From one slot to the next. */
+static inline size_t slot_bytes(const tensor *slots)
+{
+    return matrix_bytes(slots) + slots->gap_bytes;
+}
+
 #endif

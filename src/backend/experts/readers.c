@@ -139,7 +139,7 @@ static bool bring(const reader *self, const expert_load *load, int matrix, error
     size_t size_bytes = matrix_bytes(source);
     size_t offset = (size_t)load->expert * size_bytes;
     if (r->route == ROUTE_IN_PLACE) {
-        uint8_t *out = (uint8_t *)slots->data + load->slot * (size_bytes + slots->gap_bytes);
+        uint8_t *out = (uint8_t *)slots->data + load->slot * slot_bytes(slots);
         return slots->gap_bytes ? sources_read(r->files, source, offset, size_bytes, out, err)
                                 : tensor_read(source, offset, size_bytes, out, err);
     }
