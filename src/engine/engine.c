@@ -150,6 +150,12 @@ void engine_keep_mode(const engine *e, engine_options *options)
     options->hybrid = e->memory.limits.rounding ? "on" : "off";
 }
 
+/* A pipeline takes a longer step in chunks, but its outputs must all be in the last. */
+int engine_most_shared_rows(const engine *e)
+{
+    return e->runner.limits.n_rows;
+}
+
 int engine_most_sequences(const engine *e)
 {
     return e->memory.limits.n_sequences - e->memory.limits.n_checkpoints;

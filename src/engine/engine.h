@@ -74,7 +74,8 @@ const memory_plan *engine_memory(const engine *e);
 void engine_keep_mode(const engine *e, engine_options *options);
 int engine_context_tokens(const engine *e);
 int engine_most_sequences(const engine *e);
-expert_stats engine_expert_stats(engine *e); /* since it was opened */
+int engine_most_shared_rows(const engine *e); /* of a prefill step with several sequences */
+expert_stats engine_expert_stats(engine *e);  /* since it was opened */
 /* Refuses a token that is not in the vocabulary. Any thread. */
 bool engine_check_tokens(const engine *e, const int32_t *tokens, int n_tokens, error *err);
 
@@ -113,8 +114,8 @@ typedef struct {
     const float *inputs;
 } segment;
 
-/* One step, as backend.h defines it. A prefill step has one segment of up to limits.n_rows tokens.
- * A decode step has segments of different sequences, with ROLLBACK_ROWS tokens at most in each and
+/* One step, as backend.h defines it, with segments of different sequences. A prefill step has up to
+ * limits.n_rows tokens. A decode step has ROLLBACK_ROWS at most in each segment, and
  * DECODE_ROWS in all. Outputs are numbered across the segments, and last until the next step. */
 typedef struct {
     bool prefill;
@@ -143,7 +144,7 @@ typedef struct {
 
 /* The device works from the first of these to the second, and the batch must last as long. `draws`
  * has one for each output, up to DECODE_ROWS, or is NULL. On failure no sequence has grown, and a
- * prefill step that failed while it ran has emptied its sequence. */
+ * prefill step that failed while it ran has emptied its sequences. */
 bool engine_submit(engine *e, const step_batch *b, error *err);
 bool engine_collect(engine *e, const token_draw *draws, error *err);
 /* Both at once. */

@@ -40,8 +40,10 @@ struct engine {
     int n_free_pages;
     page_reclaimer reclaimer;
 
-    const sequence *checkpointed; /* the one that has the checkpoints */
-    int checkpoint_lengths[ENGINE_MAX_CHECKPOINTS], n_checkpoints;
+    struct checkpoint {
+        const sequence *owner; /* NULL if it is free */
+        int length;
+    } checkpoints[ENGINE_MAX_CHECKPOINTS];
 
     flat_batch batches[2]; /* by `prefill` */
     flat_batch *last;

@@ -1,4 +1,4 @@
-/* Shared by scheduler.c (the queue) and scheduler_steps.c (the running requests' steps). */
+/* Shared by scheduler.c (the queue), scheduler_steps.c (replies) and scheduler_prompts.c. */
 #ifndef RORQUAL_ENGINE_SCHEDULER_PRIVATE_H
 #define RORQUAL_ENGINE_SCHEDULER_PRIVATE_H
 
@@ -59,6 +59,18 @@ static inline void job_end(job *j, finish_reason reason)
     j->result.reason = reason;
 }
 
+static inline int job_tokens_behind(const job *j)
+{
+    return (int)j->tokens.count - sequence_length(j->sequence);
+}
+
+static inline bool job_is_decoding(const job *j)
+{
+    return j->result.n_generated_tokens > 0 && job_tokens_behind(j) == 1;
+}
+
+/* ---- scheduler.c ---- */
+
 void job_fail(scheduler *s, job *j, const error *err);
 
 /* If each running request grew by this much. A page that several share counts for each of them,
@@ -68,8 +80,26 @@ int scheduler_pages_left(const scheduler *s, int n_more_tokens);
 /* Finishes the requests that have ended. Returns whether there were any. */
 bool scheduler_finish_ended(scheduler *s);
 
-/* Runs a decode step for the requests that are ready, and a piece of one other's prompt or cache
- * read. */
+/* ---- scheduler_steps.c ---- */
+
+/* Runs a decode step for the requests that are ready, and lets the others catch up a little. */
 void scheduler_advance(scheduler *s);
+/* Between two steps or two layers of a prefill, so that replies keep streaming. */
+void scheduler_decode_while_due(void *context);
+bool scheduler_any_is_decoding(const scheduler *s);
+void scheduler_count_step(scheduler *s, int n_prefilled, double seconds, double pass_seconds);
+
+token_draw job_next_draw(const job *j);
+/* `first` is how the step drew this output, if it knew the job's mask; otherwise NULL. */
+bool job_emit_token(scheduler *s, job *j, int output, const token_draw *first, error *err);
+/* After the job's sequence has grown from `start`. Accepted drafts may have passed a checkpoint,
+ * and a prefill step those that it kept. */
+bool job_keep_at_checkpoints(scheduler *s, job *j, int start, error *err);
+
+/* ---- scheduler_prompts.c ---- */
+
+bool scheduler_any_is_behind(const scheduler *s);
+/* One step of prompts, or a piece of a cache read. */
+void scheduler_catch_up(scheduler *s);
 
 #endif

@@ -3,6 +3,7 @@
 
 #include <assert.h>
 #include <stdlib.h>
+#include <string.h>
 
 static region page_region(const engine *e, int page)
 {
@@ -84,15 +85,17 @@ static void drop_pages_from(sequence *s, int index)
 
 static void drop_checkpoints(const sequence *s)
 {
-    if (s->engine->checkpointed == s)
-        s->engine->n_checkpoints = 0;
+    for (int i = 0; i < ENGINE_MAX_CHECKPOINTS; i++)
+        if (s->engine->checkpoints[i].owner == s)
+            s->engine->checkpoints[i].owner = NULL;
 }
 
 int sequence_checkpoint_at(const sequence *s, int position)
 {
     const engine *e = s->engine;
-    for (int i = 0; e->checkpointed == s && i < e->n_checkpoints; i++)
-        if (position / PAGE_TOKENS + 1 == e->checkpoint_lengths[i] / PAGE_TOKENS)
+    for (int i = 0; i < ENGINE_MAX_CHECKPOINTS; i++)
+        if (e->checkpoints[i].owner == s &&
+            position / PAGE_TOKENS + 1 == e->checkpoints[i].length / PAGE_TOKENS)
             return engine_most_sequences(e) + i;
     return 0;
 }
@@ -228,20 +231,26 @@ static bool transfer_rings(engine *e, ring_rows rows, uint8_t *to, const uint8_t
     return true;
 }
 
-/* Only the first checkpoint can need rows from before the step. */
-bool sequence_set_checkpoints(sequence *s, const int *lengths, int n_lengths, error *err)
+int engine_free_checkpoints(engine *e)
+{
+    memset(e->checkpoints, 0, sizeof e->checkpoints);
+    return e->memory.limits.n_checkpoints;
+}
+
+/* One at the end of the sequence's present page also needs rows from before the step. */
+bool sequence_add_checkpoint(sequence *s, int length, error *err)
 {
     engine *e = s->engine;
-    assert(n_lengths <= e->memory.limits.n_checkpoints);
-    e->checkpointed = s;
-    e->n_checkpoints = n_lengths;
-    for (int i = 0; i < n_lengths; i++)
-        e->checkpoint_lengths[i] = lengths[i];
-    if (n_lengths == 0 || lengths[0] - s->length >= PAGE_TOKENS)
+    int index = 0;
+    while (index < e->memory.limits.n_checkpoints && e->checkpoints[index].owner)
+        index++;
+    assert(index < e->memory.limits.n_checkpoints);
+    e->checkpoints[index] = (struct checkpoint){s, length};
+    if (length - s->length >= PAGE_TOKENS)
         return true;
-    ring_rows own = {s->sequence_id, lengths[0], s->length}, checkpointed = own;
+    ring_rows own = {s->sequence_id, length, s->length}, checkpointed = own;
     checkpointed.sequence_id = sequence_checkpoint_at(s, s->length);
-    uint8_t *bytes = malloc(ring_part_bytes(&e->model->plan, lengths[0]) + 1);
+    uint8_t *bytes = malloc(ring_part_bytes(&e->model->plan, length) + 1);
     bool ok = (bytes || error_no_memory(err)) && transfer_rings(e, own, bytes, NULL, err) &&
               transfer_rings(e, checkpointed, NULL, bytes, err);
     free(bytes);

@@ -22,10 +22,11 @@ bool pages_suffice(const plan *p);
 /* Of segment.inputs. */
 size_t segment_input_bytes(const plan *p);
 
-/* Has the next prefill step, which must pass them, keep the state at these page ends too. There are
- * limits.n_checkpoints at most. They last until the next call, for whatever sequence, or a
- * roll-back. */
-bool sequence_set_checkpoints(sequence *s, const int *lengths, int n_lengths, error *err);
+/* Has the next prefill step, which must pass it, keep the state at this page end too. It lasts
+ * until the sequence rolls back, or engine_free_checkpoints(), which returns how many may then be
+ * added. */
+bool sequence_add_checkpoint(sequence *s, int length, error *err);
+int engine_free_checkpoints(engine *e);
 
 /* `length` is checkpointed, or one that the sequence could roll back to. */
 bool sequence_save(sequence *s, int length, uint8_t *snapshot, error *err);

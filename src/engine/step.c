@@ -39,7 +39,8 @@ static bool add_segment(engine *e, const segment *f, flat_batch *b, error *err)
 {
     const backend_limits *limits = &e->memory.limits;
     const step *s = &b->step;
-    int most_rows = s->prefill ? limits->n_rows : MIN_OF(ROLLBACK_ROWS, DECODE_ROWS - s->n_rows);
+    int most_rows =
+        s->prefill ? limits->n_rows - s->n_rows : MIN_OF(ROLLBACK_ROWS, DECODE_ROWS - s->n_rows);
     if (f->n_tokens < 1 || f->n_tokens > most_rows || f->n_outputs < 0 ||
         f->n_outputs > MIN_OF(f->n_tokens, limits->n_outputs - s->n_outputs))
         return error_set(err, ERR_INPUT, "a step takes 1 to %d tokens, and gives up to %d outputs",
@@ -61,8 +62,9 @@ static bool add_segment(engine *e, const segment *f, flat_batch *b, error *err)
 /* Returns false. */
 static bool abandon(const step_batch *b)
 {
-    if (b->prefill) /* its first layers may have moved their rings on */
-        sequence_roll_back(b->segments->sequence, 0, &(error){0});
+    /* A prefill's first layers may have moved their rings on. */
+    for (int i = 0; b->prefill && i < b->n_segments; i++)
+        sequence_roll_back(b->segments[i].sequence, 0, &(error){0});
     return false;
 }
 
@@ -77,19 +79,24 @@ int engine_skippable(const engine *e, int n_tokens)
 static int end_layer_of(const engine *e, const step_batch *b)
 {
     const plan *p = &e->model->plan;
-    bool skips = b->prefill && b->segments->n_outputs == 0 && !e->runner.group &&
-                 b->n_following >= p->tail_reach;
+    bool skips = b->prefill && b->n_segments == 1 && b->segments->n_outputs == 0 &&
+                 !e->runner.group && b->n_following >= p->tail_reach;
     return skips ? p->tail_layer : 0;
 }
 
 bool engine_submit(engine *e, const step_batch *b, error *err)
 {
-    assert(b->n_segments >= 1 && (!b->prefill || b->n_segments == 1));
+    assert(b->n_segments >= 1);
     flat_batch *flat = start_batch(e, b->prefill);
     flat->source = b;
-    for (int i = 0; i < b->n_segments; i++)
-        if (!add_segment(e, &b->segments[i], flat, err))
+    int all_lengths = 0;
+    for (const segment *f = b->segments; f < b->segments + b->n_segments; f++) {
+        if (!add_segment(e, f, flat, err))
             return false;
+        all_lengths += f->sequence->length + f->n_tokens;
+    }
+    if (b->prefill && all_lengths > engine_context_tokens(e))
+        return error_set(err, ERR_INPUT, "the prompts of a step must together fit the context");
     int end_layer = end_layer_of(e, b), n_layers = end_layer ? end_layer : e->model->n_layers;
     int n_pauses = b->pause && b->prefill && !e->runner.group ? n_layers - 1 : 0;
     for (int layer = 0; layer < n_pauses; layer++) {

@@ -20,10 +20,11 @@ static void add_rows(trial *t, int sequence, int *position, int n)
         int i = t->n_rows;
         t->rows[i] =
             (step_row){sequence_ids[sequence], (*position)++, random_below(&random, VOCABULARY), 0};
-        if (t->prefill && t->rows[i].position / PAGE_TOKENS == t->f->test->start / PAGE_TOKENS)
+        if (t->prefill && sequence == 0 &&
+            t->rows[i].position / PAGE_TOKENS == t->f->test->start / PAGE_TOKENS)
             t->rows[i].checkpoint_sequence = sequence_ids[2];
         /* Prefill steps get no output, one, and many. */
-        t->is_output[i] = t->prefill ? i == 166 || (i > 166 && i % 7 == 4) : i % 4 != 2;
+        t->is_output[i] = t->prefill ? i == 166 || (i > 178 && i % 7 == 4) : i % 4 != 2;
         t->cuts.n_rows[t->cuts.n_steps]++;
     }
 }
@@ -49,13 +50,20 @@ static void schedule_decode(trial *t)
         t->other_cuts = t->cuts;
 }
 
+/* A second sequence shares each step: after few rows, after more than a ring holds, and first. It
+ * is deep enough for the indexer to choose. */
 static void schedule_prefill(trial *t)
 {
-    static const int steps[] = {17, 150, 300};
-    static const int other_steps[] = {1, 6, 129, 256, 75};
-    int position = t->f->test->start;
+    static const struct {
+        int sequence, n_rows;
+    } steps[][2] = {{{0, 17}, {1, 5}}, {{0, 150}, {1, 7}}, {{1, 9}, {0, 279}}};
+    static const int other_steps[] = {1, 6, 15, 129, 37, 204, 75};
+    int start = t->f->test->start;
+    int positions[] = {start, MIN_OF(start / PAGE_TOKENS, 9) * PAGE_TOKENS + 120};
     for (size_t i = 0; i < COUNT_OF(steps); i++, end_step(&t->cuts))
-        add_rows(t, 0, &position, steps[i]);
+        for (int k = 0; k < 2; k++)
+            add_rows(t, steps[i][k].sequence, &positions[steps[i][k].sequence], steps[i][k].n_rows);
+    t->limits.max_tokens = positions[0] + positions[1];
     int left = t->n_rows;
     for (size_t i = 0; i < COUNT_OF(other_steps); i++, end_step(&t->other_cuts)) {
         t->other_cuts.n_rows[t->other_cuts.n_steps] = MIN_OF(other_steps[i], left);
@@ -150,8 +158,8 @@ bool trial_prepare(trial *t, const fixture *f, bool prefill, error *err)
         schedule_decode(t);
     t->other_cuts.in_pieces = true;
     for (int i = 0; i < t->n_rows; i++)
-        t->pages_per_sequence =
-            MAX_OF(t->pages_per_sequence, t->rows[i].position / PAGE_TOKENS + 1);
+        t->limits.max_tokens = MAX_OF(t->limits.max_tokens, t->rows[i].position + 1);
+    t->pages_per_sequence = DIV_UP(t->limits.max_tokens, PAGE_TOKENS);
     t->limits =
         (backend_limits){.n_rows = MAX_OF(MIN_OF(t->n_rows, prefill ? 300 : 0), DECODE_ROWS),
                          .n_sequences = N_SEQUENCES,

@@ -199,6 +199,41 @@ static void requests_that_arrive_together_prefill_their_prefix_once(void **state
     stop(f);
 }
 
+/* Some pass a page end, where the cache wants a snapshot, and the second round resumes there. */
+static void prompts_that_arrive_together_share_a_step(void **state)
+{
+    (void)state;
+    static const synth_shape shapes[] = {SYNTH_SPECK, SYNTH_GLM_SPECK, SYNTH_GLM_FLASH_SPECK,
+                                         SYNTH_V41_SPECK};
+    static const int lengths[] = {260, 1, 17, 270, 40, 150};
+    for (size_t k = 0; k < COUNT_OF(shapes); k++) {
+        model *m = open_model("together.gguf", (synth_options){.shape = shapes[k]});
+        engine *e = open_engine(
+            m, (engine_options){.context_tokens = 4096, .n_sequences = 6, .prefill_rows = 4096});
+        fixture f = {e, open_scheduler(e, (scheduler_options){0})};
+        for (int round = 0; round < 2; round++) {
+            static reply replies[COUNT_OF(lengths)];
+            uint64_t n_before = scheduler_read_stats(f.scheduler).n_prefill_steps;
+            for (size_t i = 0; i < COUNT_OF(lengths); i++)
+                submit(f.scheduler, request_for(tokens + 300 * i,
+                                                lengths[i] - round * (lengths[i] > 256 ? 2 : 0), 3,
+                                                &replies[i]));
+            run_until_idle(f.scheduler);
+            assert_int_equal(scheduler_read_stats(f.scheduler).n_prefill_steps - n_before, 1);
+            for (size_t i = 0; i < COUNT_OF(lengths); i++) {
+                int n_prompt = replies[i].result.n_prompt_tokens;
+                reply alone = generate_afresh(m, tokens + 300 * i, n_prompt, 3);
+                assert_same_reply(&alone, &replies[i]);
+                if (round == 1)
+                    assert_int_equal(replies[i].result.n_cached_tokens,
+                                     MIN_OF(n_prompt - 1, PAGE_TOKENS));
+            }
+        }
+        stop(f);
+        model_close(m);
+    }
+}
+
 static void the_least_recently_used_prefix_goes_first(void **state)
 {
     (void)state;
@@ -365,6 +400,7 @@ int main(void)
         cmocka_unit_test(a_cached_prefix_changes_no_reply),
         cmocka_unit_test(a_conversation_computes_only_what_is_new),
         cmocka_unit_test(requests_that_arrive_together_prefill_their_prefix_once),
+        cmocka_unit_test(prompts_that_arrive_together_share_a_step),
         cmocka_unit_test(the_least_recently_used_prefix_goes_first),
         cmocka_unit_test(replies_that_outgrow_the_pages_take_turns),
         cmocka_unit_test(hooks_steer_and_limits_end_a_reply),

@@ -25,7 +25,8 @@ static void commit(const op_call *call, const state_info *ring, const uint8_t *s
 {
     for (int i = 0; i < call->n_rows; i++, staged += row_bytes) {
         const step_row *row = row_of(call, i);
-        if (i + ring->capacity >= call->n_rows)
+        int lap = i + ring->capacity; /* would overwrite it */
+        if (lap >= call->n_rows || row_of(call, lap)->sequence_id != row->sequence_id)
             memcpy(cpu_ring_row(call, ring, row->sequence_id, row->position), staged, row_bytes);
         if (row_is_checkpointed(row, ring))
             memcpy(cpu_ring_row(call, ring, row->checkpoint_sequence, row->position), staged,

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     RUN_PAGES = 32,           /* pages are allocated this many at a time */
@@ -317,19 +318,23 @@ static bool send_step(gpu *g, const step *s, error *err)
     for (int i = 0; i < s->n_outputs; i++)
         m->host_step->outputs[i] = s->outputs[i];
     device_row *rows = (void *)((char *)m->host_step + m->rows_offset);
-    for (int first = 0, end = 0; first < s->n_rows; first = end) {
+    memset(m->host_step->first_rows, 0xff, sizeof m->host_step->first_rows);
+    for (int first = 0, end, n_sequences = 0, n_tokens = 0; first < s->n_rows; first = end) {
         size_t sequence_id = (size_t)s->rows[first].sequence_id;
-        while (end < s->n_rows && s->rows[end].sequence_id == s->rows[first].sequence_id)
-            end++;
+        end = step_sequence_end(s, first);
         for (int i = first; i < end; i++)
             rows[i] = (device_row){.position = s->rows[i].position,
                                    .token = s->rows[i].token,
                                    .n_before = (int16_t)(i - first),
                                    .n_after = (int16_t)(end - 1 - i),
                                    .checkpoint_distance = checkpoint_distance(l->plan, &s->rows[i]),
+                                   .n_sequences_before = n_sequences,
+                                   .n_tokens_before = n_tokens,
                                    .rings = l->rings + sequence_id * l->plan->ring_bytes,
                                    .pages = l->page_tables +
                                             sequence_id * (size_t)pages_per_sequence(&l->limits)};
+        m->host_step->first_rows[n_sequences++] = first;
+        n_tokens += s->rows[end - 1].position + 1;
     }
     return copy_to_device(g, m->step, m->host_step,
                           m->rows_offset + (size_t)s->n_rows * sizeof *rows, err);

@@ -154,6 +154,7 @@ void encode_latent_attend(encoder *e, const stage *s)
 static uint16_t *unpack(encoder *e, unpack_args a, int n_rows)
 {
     a.header = e->header;
+    a.first_rows = e->memory->step->first_rows;
     a.out = take_work(e, (size_t)n_rows, HEAD_BYTES);
     launch(e, unpack_kernel(e->traits), &a.header);
     return a.out;
@@ -172,7 +173,8 @@ void encode_attend(encoder *e, const stage *s)
         attend_in_splits(e, a);
         return;
     }
-    uint16_t *window = unpack(e, (unpack_args){.window = a.window}, e->max_rows + a.window.history);
+    uint16_t *window =
+        unpack(e, (unpack_args){.window = a.window}, e->max_rows + DECODE_ROWS * a.window.history);
     store_kv(e, s->ops[0], window);
     a.unpacked_window = window;
     if (a.compressed.ratio)

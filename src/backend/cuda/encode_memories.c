@@ -6,6 +6,7 @@ void encode_delta_rule(encoder *e, const stage *s)
     const op *o = s->ops[0];
     const delta_rule_op *rule = &o->delta_rule;
     delta_rule_args a = {.header = e->header,
+                         .first_rows = e->memory->step->first_rows,
                          .decay_bias = weight(e, rule->decay_bias, FORM_FLOATS),
                          .rates = weight(e, rule->rates, FORM_FLOATS),
                          .norm = norm_of(e, rule->norm),

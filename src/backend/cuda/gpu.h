@@ -36,6 +36,7 @@ typedef struct {
 /* A step as the kernels see it. The rows follow the outputs. */
 typedef struct {
     int32_t n_rows, n_outputs;
+    int32_t first_rows[DECODE_ROWS]; /* of each sequence, and then -1 */
     int32_t outputs[];
 } device_step;
 

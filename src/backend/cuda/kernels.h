@@ -71,6 +71,7 @@ typedef struct {
     int16_t n_before, n_after;   /* rows of the same sequence in this step */
     int32_t checkpoint_distance; /* in ROW_ALIGNMENT bytes, from `rings` to a checkpoint's; 0 for
                                     none */
+    int32_t n_sequences_before, n_tokens_before; /* in the step, and their lengths after it */
     uint8_t *rings;
     uint8_t *const *pages;
 } device_row;
@@ -321,7 +322,7 @@ typedef struct {
     device_norm norm;
     const rotation *rotations;
     state_info window;
-    uint16_t *unpacked; /* prefill: also gets each row, after `window.history` earlier ones */
+    uint16_t *unpacked; /* prefill: also gets each row, at unpacked_window_row() */
 } kv_store_args;
 kernel_launch kv_store_kernel(int max_rows);
 
@@ -388,6 +389,7 @@ kernel_launch candidates_kernel(const candidates_args *a, const gpu_traits *gpu)
 /* Prefill reads every cache row many times, so it unpacks them to half floats first. */
 typedef struct {
     launch_header header;
+    const int32_t *first_rows; /* as in device_step */
     state_info window;
     state_info compressed; /* if it has a ratio, this is unpacked and not the window */
     uint16_t *out;
@@ -421,6 +423,7 @@ kernel_launch attend_merge_kernel(const attend_args *a, int max_rows);
 
 typedef struct {
     launch_header header;
+    const int32_t *first_rows; /* as in device_step */
     const float *in[OP_MAX_INPUTS], *taps[3], *decay_bias, *rates;
     device_norm norm;
     device_rows out;

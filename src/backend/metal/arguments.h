@@ -106,13 +106,15 @@ enum {
 typedef struct {
     int32_t sequence_id;
     uint32_t position, token, checkpoint_sequence;
+    uint32_t n_after;            /* rows of its sequence in the step */
+    uint32_t n_sequences_before; /* in the step */
 } row_args;
 
 typedef struct {
     uint64_t offset, sequence_bytes;
     uint32_t capacity, row_bytes;
-    uint32_t first_checkpointed,
-        unused; /* the place in a page from which rows go to a checkpoint too */
+    uint32_t first_checkpointed; /* the place in a page from which rows go to a checkpoint too */
+    uint32_t gap; /* not 0 in a long window: the rows before each sequence's own, for its history */
 } ring_args;
 
 typedef struct {
@@ -215,7 +217,7 @@ typedef struct {
 enum { TASK_NORM, TASK_KV_STORE, TASK_COMPRESS, TASK_ROW_STORE };
 
 typedef struct {
-    ring_args ring;
+    ring_args ring, long_window;
     paged_args pages;
     rope_args rope;
     uint32_t kind, width, format, in_at, norm_at;
@@ -227,18 +229,16 @@ typedef struct {
 
 typedef struct {
     row_task tasks[MAX_ROW_TASKS];
-    uint32_t n_rows;
     uint32_t makes_rows, saves_pending;
 } rows_args;
 
 typedef struct {
-    ring_args from, to;
-    uint32_t sequence_id, to_sequence_id, first_position, unused;
-} ring_copy_args;
+    ring_args stored, long_window;
+} history_args;
 
 typedef struct {
     ring_args ring;
-    uint32_t width, first_row; /* the first that stays in the ring */
+    uint32_t width, unused;
 } state_args;
 
 typedef struct {
@@ -262,7 +262,7 @@ typedef struct {
     uint32_t top_k;                 /* 0 for no selection */
     uint32_t n_splits, split_tiles; /* a list has a split for so many tiles, up to n_splits */
     uint32_t leaves_partials, sinks_at;
-    uint32_t rows_ahead;    /* a window runs on to its sequence's last row below this */
+    uint32_t sees_ahead;    /* a window runs on to its sequence's last row in the step */
     uint32_t rotary_stride; /* the width of a head whose end is a latent query's rotary part */
     float eps, scale;
     uint32_t raw_queries, block; /* the second is 1 where single rows are selected */
@@ -271,7 +271,7 @@ typedef struct {
 typedef struct {
     ring_args recent, memory;
     uint32_t in_at[6], taps_at[3], decay_bias_at, rates_at, norm_at, out_at;
-    uint32_t n_rows, n_heads, rates_are_logs, is_prefill, unused;
+    uint32_t n_heads, rates_are_logs, is_prefill;
     float decay_bound, eps;
 } delta_rule_args;
 

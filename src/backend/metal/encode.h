@@ -54,9 +54,7 @@ typedef struct encoder {
     bool prefill;
     int n_rows, n_outputs;
     op_range ops;
-    int last_position;    /* the highest in the step */
-    step_row first_row;   /* for prefill */
-    const step_row *rows; /* NULL unless a real step is encoded */
+    int last_position; /* the highest in the step */
     const stage_timer *timer;
     stage *stage; /* in hand */
     uint64_t work_bytes;

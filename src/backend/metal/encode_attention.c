@@ -149,7 +149,7 @@ static attention windowed_attention(const encoder *e, const attend_op *a)
                  .window_tokens = ring->history + 1,
                  .split_tiles = VECTOR_SPLIT_TILES,
                  .sinks_at = vector_at(e, a->sinks),
-                 .rows_ahead = a->sees_ahead && !e->prefill ? e->n_rows : 0,
+                 .sees_ahead = a->sees_ahead && !e->prefill,
                  .eps = a->eps,
                  .raw_queries = a->raw_queries,
                  .block = 1,

@@ -20,11 +20,11 @@ paged_args paged_args_of(const encoder *e, const state_info *cache)
                         .pages_per_sequence = e->program->pages_per_sequence};
 }
 
-/* A prefill step works in a ring that is long enough for it and its history, so the kernels see no
- * difference. Rows are copied in before the step's own are stored, and out again after. */
+/* A prefill step outruns a ring, so attention reads a long window, which has each sequence's
+ * history and then its rows of the step. */
 static int long_capacity(const program *g, const state_info *window)
 {
-    return window->history + g->limits.n_rows;
+    return (window->history + 1) * MIN_OF(g->limits.n_sequences, DECODE_ROWS) + g->limits.n_rows;
 }
 
 uint64_t long_window_bytes(const program *g, const op *end)
@@ -46,47 +46,19 @@ ring_args window_in_use(const encoder *e, const state_info *window)
             return (ring_args){.offset = (uint64_t)g->limits.n_sequences * g->plan->ring_bytes +
                                          long_window_bytes(g, o),
                                .capacity = long_capacity(g, window),
-                               .row_bytes = window->row.size_bytes};
+                               .row_bytes = window->row.size_bytes,
+                               .gap = window->history + 1};
     return ring_args_of(e, window);
 }
 
-static void copy_ring_rows(encoder *e, ring_copy_args args, int end_position, int n)
+static void load_history(encoder *e, const row_task *task)
 {
-    args.sequence_id = e->first_row.sequence_id;
-    args.first_position = end_position - n;
-    if (n > 0)
-        launch(e, &(dispatch){.kernel = {"moves", "copy_ring_rows"},
-                              ARGUMENTS(args),
-                              .buffers = {buffer_of(e, BUFFER_RINGS)},
-                              .groups = {n},
-                              .n_threads = SIMD_LANES});
-}
-
-static void copy_window(encoder *e, const state_info *window, bool inwards)
-{
-    ring_args stored = ring_args_of(e, window), in_use = window_in_use(e, window);
-    int start = e->first_row.position, sequence_id = e->first_row.sequence_id;
-    if (inwards) {
-        copy_ring_rows(e, (ring_copy_args){stored, in_use, .to_sequence_id = sequence_id}, start,
-                       MIN_OF(start, window->history));
-        return;
-    }
-    ring_copy_args args = {in_use, stored, .to_sequence_id = sequence_id};
-    copy_ring_rows(e, args, start + e->n_rows, MIN_OF(e->n_rows, window->capacity));
-    for (int first = 0, end; e->rows && first < e->n_rows; first = end) {
-        end = MIN_OF(first + PAGE_TOKENS - (start + first) % PAGE_TOKENS, e->n_rows);
-        int n_kept = (start + end - 1) % PAGE_TOKENS + 1 - (int)stored.first_checkpointed;
-        args.to_sequence_id = e->rows[first].checkpoint_sequence;
-        if (args.to_sequence_id)
-            copy_ring_rows(e, args, start + end, MIN_OF(n_kept, end - first));
-    }
-}
-
-static void copy_windows(encoder *e, const stage *s, bool inwards)
-{
-    for (int i = 0; i < s->n_ops; i++)
-        if (s->ops[i]->kind == OP_KV_STORE)
-            copy_window(e, state_at(e, s->ops[i]->kv_store.window), inwards);
+    history_args args = {task->ring, task->long_window};
+    launch(e, &(dispatch){.kernel = {"moves", "load_window_history"},
+                          ARGUMENTS(args),
+                          .buffers = {buffer_of(e, BUFFER_ROWS), buffer_of(e, BUFFER_RINGS)},
+                          .groups = {e->n_rows},
+                          .n_threads = WIDE_GROUP});
 }
 
 static void describe_cache_row(const encoder *e, row_task *task, const row_layout *row, int rope)
@@ -108,7 +80,8 @@ static row_task task_of(const encoder *e, const op *o)
         norm = &o->kv_store.norm;
         describe_cache_row(e, &task, &state_at(e, o->kv_store.window)->row, o->kv_store.rope);
         task.kind = TASK_KV_STORE;
-        task.ring = window_in_use(e, state_at(e, o->kv_store.window));
+        task.ring = ring_args_of(e, state_at(e, o->kv_store.window));
+        task.long_window = window_in_use(e, state_at(e, o->kv_store.window));
     } else if (o->kind == OP_COMPRESS) {
         norm = &o->compress.norm;
         describe_cache_row(e, &task, &state_at(e, o->compress.rows)->row, o->compress.rope);
@@ -145,7 +118,7 @@ static row_task norm_of_sum(const encoder *e, const op *add, const op *norm)
 
 void encode_row_tasks(encoder *e, const stage *s)
 {
-    rows_args args = {.n_rows = rows_of(e, s->ops[0]), .makes_rows = true};
+    rows_args args = {.makes_rows = true};
     bool adds = s->ops[0]->kind == OP_ADD;
     int n_tasks = adds ? 1 : s->n_ops;
     bool compresses = false;
@@ -158,16 +131,17 @@ void encode_row_tasks(encoder *e, const stage *s)
                   .buffers = {constants_of(e), buffer_of(e, BUFFER_ROWS),
                               buffer_of(e, BUFFER_PAGE_TABLE), buffer_of(e, BUFFER_VALUES),
                               buffer_of(e, BUFFER_RINGS), buffer_of(e, BUFFER_PAGES)},
-                  .groups = {args.n_rows, n_tasks},
+                  .groups = {rows_of(e, s->ops[0]), n_tasks},
                   .n_threads = WIDE_GROUP};
     if (!e->prefill) {
         args.saves_pending = true;
         launch(e, &d);
         return;
     }
-    copy_windows(e, s, true);
+    for (int i = 0; i < n_tasks; i++)
+        if (args.tasks[i].kind == TASK_KV_STORE)
+            load_history(e, &args.tasks[i]);
     launch(e, &d);
-    copy_windows(e, s, false);
     args.makes_rows = false;
     args.saves_pending = true;
     if (compresses)
@@ -179,13 +153,11 @@ void encode_state(encoder *e, const stage *s)
     const op *o = s->ops[0];
     const state_info *ring = state_at(e, o->state.ring);
     bool loads = o->kind == OP_STATE_LOAD;
-    int n_rows = rows_of(e, o);
-    state_args args = {ring_args_of(e, ring), ring->row.width,
-                       loads ? 0 : MAX_OF(n_rows - ring->capacity, 0)};
+    state_args args = {ring_args_of(e, ring), ring->row.width, 0};
     launch(e, &(dispatch){.kernel = {"moves", loads ? "state_load_rows" : "state_store_rows"},
                           ARGUMENTS(args),
                           .buffers = {buffer_of(e, BUFFER_ROWS), value_of(e, o->in[0]),
                                       buffer_of(e, BUFFER_RINGS), value_of(e, o->out[0])},
-                          .groups = {DIV_UP(args.width, WIDE_GROUP), n_rows},
+                          .groups = {DIV_UP(args.width, WIDE_GROUP), rows_of(e, o)},
                           .n_threads = WIDE_GROUP});
 }

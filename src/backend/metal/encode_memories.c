@@ -15,7 +15,6 @@ void encode_delta_rule(encoder *e, const stage *s)
                             .rates_at = vector_at(e, rule->rates),
                             .norm_at = vector_at(e, rule->norm.weight),
                             .out_at = value_at(e, o->out[0]),
-                            .n_rows = e->n_rows,
                             .n_heads = width_of(e, o->out[0]) / DELTA_WIDTH,
                             .rates_are_logs = rule->rates_are_logs,
                             .is_prefill = e->prefill,
@@ -29,7 +28,7 @@ void encode_delta_rule(encoder *e, const stage *s)
                           ARGUMENTS(args),
                           .buffers = {constants_of(e), buffer_of(e, BUFFER_ROWS),
                                       buffer_of(e, BUFFER_VALUES), buffer_of(e, BUFFER_RINGS)},
-                          .groups = {args.n_heads, e->prefill ? 1 : e->n_rows},
+                          .groups = {args.n_heads, e->n_rows},
                           .n_threads = WIDE_GROUP,
                           .multiply_adds = 4.0 * e->n_rows * DELTA_WIDTH * width_of(e, o->out[0])});
 }

@@ -12,8 +12,6 @@
 
 _Static_assert(TOKENS_A_PAGE == PAGE_TOKENS, "kernels cannot include the plan");
 _Static_assert(sizeof(draw_args) == sizeof(sample_params), "kernels read them as they are");
-_Static_assert(sizeof(row_args) == sizeof(step_row), "kernels read the step's rows as they are");
-
 enum {
     SCRATCH_BYTES_PER_ROW = 1 << 20,
     STREAMED_ROWS = 4096, /* a prefill step reads every expert that is not cached */
@@ -167,6 +165,16 @@ static bool metal_write(backend *b, region to, const void *data, error *err)
     return true;
 }
 
+static void describe_rows(const step *s, row_args *out)
+{
+    for (int i = 0, n_before = 0; i < s->n_rows; n_before++)
+        for (int end = step_sequence_end(s, i); i < end; i++) {
+            const step_row *row = &s->rows[i];
+            out[i] = (row_args){row->sequence_id,         row->position, row->token,
+                                row->checkpoint_sequence, end - 1 - i,   n_before};
+        }
+}
+
 static bool metal_submit(backend *b, const step *s, error *err)
 {
     metal *m = (metal *)b;
@@ -175,7 +183,7 @@ static bool metal_submit(backend *b, const step *s, error *err)
     m->will_resume = !s->prefill && s->ops.first_op < s->ops.end_op &&
                      s->ops.end_op < p->passes[p->ops[s->ops.first_op].pass].end_op;
     if (!s->resumes)
-        memcpy(contents_of(m, BUFFER_ROWS), s->rows, s->n_rows * sizeof *s->rows);
+        describe_rows(s, (void *)contents_of(m, BUFFER_ROWS));
     if (!s->resumes && s->n_outputs > 0)
         memcpy(contents_of(m, BUFFER_OUTPUTS), s->outputs, s->n_outputs * sizeof *s->outputs);
     if (!step_write_inputs(b, p, s, err))
@@ -187,8 +195,6 @@ static bool metal_submit(backend *b, const step *s, error *err)
                  .n_rows = s->n_rows,
                  .n_outputs = s->n_outputs,
                  .ops = s->ops,
-                 .rows = s->rows,
-                 .first_row = s->rows[0],
                  .timer = s->timer,
                  .err = err};
     for (int i = 0; i < s->n_rows; i++)

@@ -62,7 +62,7 @@ static bool place_scratch(program *g, bool prefill, error *err)
     if (!schedule_place(order, err))
         return false;
     g->buffer_bytes[buffer_index(BUFFER_VALUES, prefill)] = order->size_bytes;
-    g->buffer_bytes[buffer_index(BUFFER_ROWS, prefill)] = n_rows * sizeof(step_row);
+    g->buffer_bytes[buffer_index(BUFFER_ROWS, prefill)] = n_rows * sizeof(row_args);
     g->buffer_bytes[buffer_index(BUFFER_OUTPUTS, prefill)] = n_outputs * sizeof(int32_t);
     return true;
 }

@@ -214,11 +214,13 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
     int n_tiles = list.n_tiles();
     int tile_row = threadIdx.x / 8, piece = threadIdx.x % 8;
     int entry = list.entry(tile_row);
+    int window_end = unpacked_window_row(list.row, a.window, row) + 1;
+    int first_compressed = first_unpacked_row(list.row, a.compressed);
     auto fetch = [&](int tile) {
         const uint16_t *from =
             LATENT      ? &at<uint16_t>(paged_row(list.row, a.compressed, entry))
-            : entry < 0 ? a.unpacked_window + (a.window.history + row + 1 + entry) * HEAD_WIDTH
-                        : a.unpacked_compressed + (size_t)entry * HEAD_WIDTH;
+            : entry < 0 ? a.unpacked_window + (window_end + entry) * HEAD_WIDTH
+                        : a.unpacked_compressed + (size_t)(first_compressed + entry) * HEAD_WIDTH;
         uint32_t to = shared_address(shared) + tile % BUFFERS * TILE_BYTES + tile_row * ROW_STRIDE;
 #pragma unroll
         for (int i = 0; i < ROW_WIDTH<LATENT> / 64; i++)
@@ -285,18 +287,19 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
 }
 
 /* A warp for each row. Window rows come out oldest first, from `history` before the step. */
-static __global__ void unpack(KERNEL_ARGS(unpack_args) a)
+DEVICE void unpack_sequence(const unpack_args &a, int first_row)
 {
-    DependentLaunch launch(a.header);
-    launch.begin();
-    device_row row = a.header.rows[0];
-    int n_step_rows = *a.header.count;
+    device_row row = a.header.rows[first_row];
     int oldest = row.position - a.window.history;
     int first = a.compressed.ratio ? 0 : max(-oldest, 0);
-    int end = a.compressed.ratio ? visible_rows(a.compressed, row.position + n_step_rows - 1)
+    int end = a.compressed.ratio ? visible_rows(a.compressed, row.position + row.n_after)
                                  : a.window.history;
+    size_t start = a.compressed.ratio ? first_unpacked_row(row, a.compressed)
+                                      : unpacked_window_row(row, a.window, first_row) - end;
     bool is_rotary = 16 * lane_id() >= N_CODES;
-    for (int i = first + blockIdx.x * WARPS + warp_id(); i < end; i += gridDim.x * WARPS) {
+    /* Short sequences go to different blocks. */
+    int block = (blockIdx.x + row.n_sequences_before * gridDim.x / DECODE_ROWS) % gridDim.x;
+    for (int i = first + block * WARPS + warp_id(); i < end; i += gridDim.x * WARPS) {
         PackedPiece piece;
         const uint8_t *packed = a.compressed.ratio ? paged_row(row, a.compressed, i)
                                                    : ring_row(row, a.window, oldest + i);
@@ -308,9 +311,17 @@ static __global__ void unpack(KERNEL_ARGS(unpack_args) a)
             piece.load_blocks(packed, lane_id(), format == ROW_MXFP8);
             piece.unpack_blocks();
         }
-        at<uint4>(a.out + (size_t)i * HEAD_WIDTH, 2 * lane_id()) = piece.first;
-        at<uint4>(a.out + (size_t)i * HEAD_WIDTH, 2 * lane_id() + 1) = piece.second;
+        at<uint4>(a.out + (start + i) * HEAD_WIDTH, 2 * lane_id()) = piece.first;
+        at<uint4>(a.out + (start + i) * HEAD_WIDTH, 2 * lane_id() + 1) = piece.second;
     }
+}
+
+static __global__ void unpack(KERNEL_ARGS(unpack_args) a)
+{
+    DependentLaunch launch(a.header);
+    launch.begin();
+    for (int i = 0; i < DECODE_ROWS && a.first_rows[i] >= 0; i++)
+        unpack_sequence(a, a.first_rows[i]);
 }
 
 kernel_launch unpack_kernel(const gpu_traits *gpu)

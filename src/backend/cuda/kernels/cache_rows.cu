@@ -170,7 +170,7 @@ static __global__ void kv_store(KERNEL_ARGS(kv_store_args) a)
         pack(places.checkpointed);
     v = pack(places.kept);
     if (a.unpacked)
-        at<uint2>(a.unpacked + (a.window.history + index) * HEAD_WIDTH,
+        at<uint2>(a.unpacked + unpacked_window_row(row, a.window, index) * HEAD_WIDTH,
                   threadIdx.x) = {to_halves({v.x, v.y}), to_halves({v.z, v.w})};
 }
 

@@ -38,7 +38,7 @@ DEVICE float dot_onto(float4 a, float4 b, float sum)
 struct Positions {
     DEVICE int step_row(int position) const
     {
-        return blockIdx.y + position - first.position;
+        return first_row + position - first.position;
     }
 
     DEVICE int column(int input) const
@@ -113,6 +113,7 @@ struct Positions {
     }
 
     const delta_rule_args &a;
+    int first_row;
     device_row first;
 };
 
@@ -181,9 +182,10 @@ static __global__ void __launch_bounds__(64 * WARPS) delta_rule(KERNEL_ARGS(delt
 {
     __shared__ Chunk chunks[2];
     DependentLaunch launch(a.header);
-    Positions positions = {a, a.header.rows[blockIdx.y]};
-    if (blockIdx.y >= *a.header.count || positions.first.n_before > 0)
+    int first_row = a.first_rows[blockIdx.y];
+    if (first_row < 0)
         return;
+    Positions positions = {a, first_row, a.header.rows[first_row]};
     /* Only earlier steps write the matrix, so it is fetched while the kernel before still runs. */
     int first = positions.first.position, end = first + positions.first.n_after + 1;
     uint8_t *stored = ring_row(positions.first, a.memory, blockIdx.x * (W + 1));
@@ -229,6 +231,6 @@ static __global__ void __launch_bounds__(64 * WARPS) delta_rule(KERNEL_ARGS(delt
 
 kernel_launch delta_rule_kernel(const delta_rule_args *a, int max_rows)
 {
-    return launch_of(delta_rule, dim3(a->out.width / W, a->prefill ? 1 : max_rows),
+    return launch_of(delta_rule, dim3(a->out.width / W, MIN_OF(max_rows, DECODE_ROWS)),
                      (a->prefill ? 64 : 32) * WARPS);
 }

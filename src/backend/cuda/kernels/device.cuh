@@ -295,6 +295,18 @@ DEVICE uint8_t *paged_row(const device_row &row, const state_info &cache, int in
     return row.pages[position / PAGE_TOKENS] + cache.offset + in_page * cache.row.size_bytes;
 }
 
+/* Prefill unpacks the caches of the step's sequences one after another. In the window, each has its
+ * history and then its own rows; `index` is the row's in the step. */
+DEVICE int unpacked_window_row(const device_row &row, const state_info &window, int index)
+{
+    return index + window.history * (row.n_sequences_before + 1);
+}
+
+DEVICE int first_unpacked_row(const device_row &row, const state_info &cache)
+{
+    return visible_rows(cache, row.n_tokens_before - 1);
+}
+
 /* ---- Instructions ---- */
 
 #include "instructions.cuh"

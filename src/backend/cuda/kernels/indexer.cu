@@ -142,21 +142,27 @@ static __global__ void __launch_bounds__(SCORE_THREADS, 1) index_score(KERNEL_AR
 {
     DependentLaunch launch(a.header);
     int first_row = a.first_row + blockIdx.y * a.shared_rows;
-    int n_rows = min(min(*a.header.count, a.first_row + a.n_rows) - first_row, a.shared_rows);
-    int n_keys =
-        n_rows > 0 ? visible_rows(a.keys, a.header.rows[first_row + n_rows - 1].position) : 0;
-    if (n_keys <= a.top_k)
-        n_keys = 0;
-    if (blockIdx.x * BLOCK_KEYS >= n_keys && (blockIdx.x | blockIdx.y))
-        return;
-    if (int key = blockIdx.x * BLOCK_KEYS + threadIdx.x; key < n_keys)
-        for (int offset = 0; offset < a.keys.row.size_bytes; offset += PREFETCH_BYTES)
-            prefetch_to_l2(paged_row(a.header.rows[first_row], a.keys, key) + offset);
-    launch.begin();
-    for (int key = blockIdx.x * BLOCK_KEYS; key < n_keys; key += gridDim.x * BLOCK_KEYS)
-        if constexpr (Products::IS_COMPILED)
-            score_keys<FORMAT, Products>(a, first_row, n_rows, key, n_keys,
-                                         shared_address(align_panels(dynamic_shared())));
+    int end = min(min(*a.header.count, a.first_row + a.n_rows), first_row + a.shared_rows);
+    bool has_begun = false;
+    for (int n_rows; first_row < end; first_row += n_rows) { /* a sequence at a time */
+        device_row first = a.header.rows[first_row];
+        n_rows = min(end - first_row, first.n_after + 1);
+        int n_keys = visible_rows(a.keys, first.position + n_rows - 1);
+        if (n_keys <= a.top_k || blockIdx.x * BLOCK_KEYS >= n_keys)
+            continue;
+        if (int key = blockIdx.x * BLOCK_KEYS + threadIdx.x; key < n_keys && !has_begun)
+            for (int offset = 0; offset < a.keys.row.size_bytes; offset += PREFETCH_BYTES)
+                prefetch_to_l2(paged_row(first, a.keys, key) + offset);
+        if (!has_begun)
+            launch.begin();
+        has_begun = true;
+        for (int key = blockIdx.x * BLOCK_KEYS; key < n_keys; key += gridDim.x * BLOCK_KEYS)
+            if constexpr (Products::IS_COMPILED)
+                score_keys<FORMAT, Products>(a, first_row, n_rows, key, n_keys,
+                                             shared_address(align_panels(dynamic_shared())));
+    }
+    if (!has_begun && !(blockIdx.x | blockIdx.y))
+        launch.begin();
 }
 
 constexpr int SELECT_THREADS = 1024;

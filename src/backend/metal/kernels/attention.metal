@@ -16,7 +16,7 @@ constant uint is_latent [[function_constant(ATTEND_LATENT)]];
 constant uint vector_heads [[function_constant(ATTEND_HEADS)]]; // 1 or 2
 
 struct row_list {
-    uint sequence_id, position, window_end;
+    uint sequence_id, position, first_in_window;
     uint n_window, n_compressed, n_selected;
     uint window_tiles, n_tiles, n_splits;
 };
@@ -26,10 +26,9 @@ INLINE row_list list_rows(constant attend_args &a, device const row_args *rows, 
     row_list list;
     list.sequence_id = rows[row].sequence_id;
     list.position = rows[row].position;
-    list.window_end = list.position + 1;
-    for (uint next = row + 1; next < a.rows_ahead && row_follows(rows, next); next++)
-        list.window_end++;
-    list.n_window = min(list.window_end, a.window_tokens);
+    const uint window_end = list.position + 1 + (a.sees_ahead ? rows[row].n_after : 0);
+    list.n_window = min(window_end, a.window_tokens);
+    list.first_in_window = window_end - list.n_window + window_shift(a.window, rows, row);
     list.n_compressed = visible_rows(a.compressed, list.position);
     const uint block = is_latent ? a.block : 1;
     list.n_selected = min(list.n_compressed / block, a.top_k) * block;
@@ -80,7 +79,7 @@ INLINE row_tile find_tile(constant attend_args &a, row_list list, uint index, ui
         (in_window ? index : index - list.window_tiles) * ROW_TILE + min(own_row, tile.n_rows - 1);
     const ulong offset =
         in_window
-            ? ring_offset(a.window, list.sequence_id, list.window_end - list.n_window + entry)
+            ? ring_offset(a.window, list.sequence_id, list.first_in_window + entry)
             : paged_offset(a.compressed, page_table, list.sequence_id, listed_row(a, list, selection, entry));
     tile.lane_offset = as_type<uint2>(offset);
     return tile;

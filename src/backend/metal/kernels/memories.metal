@@ -181,9 +181,7 @@ kernel void scan_delta_rule(
     const uint first = rows[group.y].position;
     const head_view h = {constants, scratch, rings, group.x, lane, uint(rows[group.y].sequence_id),
                          group.y, first};
-    uint end = a.is_prefill ? first + a.n_rows : first + 1;
-    while (group.y + end - first < a.n_rows && row_follows(rows, group.y + end - first))
-        end++;
+    const uint end = first + rows[group.y].n_after + 1;
     device float *stored = stored_matrix(a, h, h.sequence_id);
     const uint earliest = max(first, uint(LONGEST_LAG)) - LONGEST_LAG;
     uint start = uint(min(max(stored[W * W], float(earliest)), float(first)));

@@ -25,7 +25,7 @@ kernel void sum_runs(constant sum_args &a [[buffer(0)]], device const float *bas
     out[row * a.out_stride + place.x] = sum * a.factor;
 }
 
-// Grid: column, row from first_row on.
+// Grid: column, row.
 kernel void state_store_rows(constant state_args &a [[buffer(0)]],
                           device const row_args *rows [[buffer(1)]],
                           device const uint *values [[buffer(2)]],
@@ -36,7 +36,7 @@ kernel void state_store_rows(constant state_args &a [[buffer(0)]],
         return;
     device const row_args &row = rows[place.y];
     const uint value = values[ulong(place.y) * a.width + place.x];
-    if (place.y >= a.first_row)
+    if (row.n_after < a.ring.capacity)
         ((device uint *)(rings + ring_offset(a.ring, row.sequence_id, row.position)))[place.x] = value;
     if (is_checkpointed(a.ring, row))
         ((device uint *)(rings + ring_offset(a.ring, row.checkpoint_sequence, row.position)))[place.x] =
@@ -63,17 +63,23 @@ kernel void state_load_rows(constant state_args &a [[buffer(0)]],
     out[row * a.width + place.x] = recalled;
 }
 
-// Moves window rows between a sequence's ring and the longer one that a prefill step works in.
-// Grid: position.
-kernel void copy_ring_rows(constant ring_copy_args &a [[buffer(0)]],
-                           device uchar *rings [[buffer(1)]],
-                           uint index [[threadgroup_position_in_grid]],
-                           uint tid [[thread_index_in_threadgroup]])
+// Copies each sequence's history from its ring to the long window. Grid: row; only a sequence's
+// first row works.
+kernel void load_window_history(constant history_args &a [[buffer(0)]],
+                                device const row_args *rows [[buffer(1)]],
+                                device uchar *rings [[buffer(2)]],
+                                uint row [[threadgroup_position_in_grid]],
+                                uint tid [[thread_index_in_threadgroup]])
 {
-    const uint position = a.first_position + index;
-    device const uint4 *from =
-        (device const uint4 *)(rings + ring_offset(a.from, a.sequence_id, position));
-    device uint4 *to = (device uint4 *)(rings + ring_offset(a.to, a.to_sequence_id, position));
-    for (uint i = tid; i < a.from.row_bytes / 16; i += SIMD_LANES)
-        to[i] = from[i];
+    if (row_follows(rows, row))
+        return;
+    const uint end = rows[row].position, shift = window_shift(a.long_window, rows, row);
+    const uint n_quads = a.stored.row_bytes / 16;
+    for (uint i = tid; i < min(end, a.long_window.gap - 1) * n_quads; i += WIDE_GROUP) {
+        const uint position = end - 1 - i / n_quads;
+        device const uint4 *from =
+            (device const uint4 *)(rings + ring_offset(a.stored, rows[row].sequence_id, position));
+        device uint4 *to = (device uint4 *)(rings + ring_offset(a.long_window, 0, position + shift));
+        to[i % n_quads] = from[i % n_quads];
+    }
 }

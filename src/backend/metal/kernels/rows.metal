@@ -166,7 +166,7 @@ kernel void run_row_tasks(
     const uint position = rows[row].position;
     const bool compresses = task.kind == TASK_COMPRESS;
     for (uint copy = 0; copy < 2 && compresses && a.saves_pending; copy++) {
-        if (copy == 0 ? row + task.ring.capacity < a.n_rows : !is_checkpointed(task.ring, rows[row]))
+        if (copy == 0 ? rows[row].n_after >= task.ring.capacity : !is_checkpointed(task.ring, rows[row]))
             continue;
         const uint to_sequence_id = copy == 0 ? sequence_id : rows[row].checkpoint_sequence;
         device float4 *saved = (device float4 *)(rings + ring_offset(task.ring, to_sequence_id, position));
@@ -191,9 +191,18 @@ kernel void run_row_tasks(
     if (simd * SIMD_LANES >= n_quads)
         return;
     v = turn_quad(v, 4 * tid, task.first_rotary, 2 * task.rope.n_pairs, turns, 1.0f);
-    const bool in_ring = task.kind == TASK_KV_STORE;
-    device uchar *out =
-        in_ring ? rings + ring_offset(task.ring, sequence_id, position)
-                : pages + paged_offset(task.pages, page_table, sequence_id, position / task.pages.ratio);
-    store_row(task, in_ring ? task.ring.row_bytes : task.pages.row_bytes, v, out, tid);
+    if (task.kind != TASK_KV_STORE) {
+        const ulong offset = paged_offset(task.pages, page_table, sequence_id, position / task.pages.ratio);
+        store_row(task, task.pages.row_bytes, v, pages + offset, tid);
+        return;
+    }
+    const ulong places[3] = {
+        ring_offset(task.ring, sequence_id, position),
+        ring_offset(task.ring, rows[row].checkpoint_sequence, position),
+        ring_offset(task.long_window, 0, position + window_shift(task.long_window, rows, row))};
+    const bool wanted[3] = {rows[row].n_after < task.ring.capacity,
+                            is_checkpointed(task.ring, rows[row]), task.long_window.gap != 0};
+    for (uint i = 0; i < 3; i++)
+        if (wanted[i])
+            store_row(task, task.ring.row_bytes, v, rings + places[i], tid);
 }

@@ -10,6 +10,12 @@ INLINE ulong ring_offset(constant ring_args &ring, uint sequence_id, uint positi
     return ring.offset + sequence_id * ring.sequence_bytes + position % ring.capacity * ring.row_bytes;
 }
 
+// What to add to a position of the row's sequence, to find it in this window.
+INLINE uint window_shift(constant ring_args &window, device const row_args *rows, uint row)
+{
+    return window.gap ? row + window.gap * (rows[row].n_sequences_before + 1) - rows[row].position : 0;
+}
+
 INLINE bool is_checkpointed(constant ring_args &ring, device const row_args &row)
 {
     return row.checkpoint_sequence != 0 && row.position % TOKENS_A_PAGE >= ring.first_checkpointed;
