@@ -206,6 +206,8 @@ const test_case test_cases[] = {
     {"experts/q2/384", case_experts_q2, &narrow, TYPE_IQ2_XXS, 384, 0, 167},
     {"experts/repeated", case_experts_repeated, TINY, TYPE_IQ2_XXS, 16, 0, 20},
     {"experts/repeated", case_experts_repeated, &small, TYPE_IQ2_XXS, 16, 0, 167},
+    {"experts/routed/21", case_experts_routed, TINY, TYPE_IQ2_XXS, 21, 0, 6},
+    {"experts/routed/384", case_experts_routed, &narrow, TYPE_IQ2_XXS, 384, 0, 20},
     {"experts/block/iq2_xxs", case_experts_block, &small, TYPE_IQ2_XXS, 7, 0, 45},
     {"experts/block/q8_0", case_experts_block, &small, TYPE_Q8_0, 7, 0, 45},
     {"experts/q2", case_experts_q2, &flash, TYPE_IQ2_XXS, 3, 0, 29},

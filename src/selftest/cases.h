@@ -24,8 +24,8 @@ case_builder case_delta_rule, case_pool, case_stream_gate, case_hc_shifted, case
     case_index_query_unmixed, case_index_blocks, case_attend_blocks, case_attend_pools;
 /* cases_experts.c */
 case_builder case_route, case_route_table, case_route_broken, case_ffn, case_experts,
-    case_experts_q2, case_experts_repeated, case_experts_block, case_route_sigmoid,
-    case_experts_parts;
+    case_experts_q2, case_experts_repeated, case_experts_routed, case_experts_block,
+    case_route_sigmoid, case_experts_parts;
 
 static const float eps = 1e-6F;
 

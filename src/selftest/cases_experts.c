@@ -114,6 +114,21 @@ void case_experts_block(fixture *f)
     fixture_check(f, "streams", op_hc_post(&f->plan, streams, y, mix), MATCH_CHAIN);
 }
 
+/* A step of one row may route inside the experts' kernels. The bias leaves the choice no doubt. */
+void case_experts_routed(fixture *f)
+{
+    int width = f->shape->width, n_experts = f->test->variant;
+    route_op r = route_by_score(f, n_experts, 6);
+    for (int i = 0; r.bias->data && i < n_experts; i++)
+        ((float *)r.bias->data)[i] = (float)(100 * (i * 37 % n_experts));
+    ffn_op weights = swiglu(f, n_experts, TYPE_Q2_K);
+    value x = peaked(f, width, make_unrounded, NORMED_PEAK);
+    expert_choice choice =
+        op_route(&f->plan, r, op_linear(&f->plan, matrix(f, TYPE_F16, width, n_experts), x));
+    value shared = op_ffn(&f->plan, swiglu(f, 1, TYPE_Q8_0), x);
+    fixture_check(f, "y", op_experts(&f->plan, weights, choice, x, shared), MATCH_CHAIN);
+}
+
 void case_route_sigmoid(fixture *f)
 {
     route_op r = route_by_score(f, f->test->variant, 8);

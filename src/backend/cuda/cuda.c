@@ -8,6 +8,8 @@
 enum {
     RUN_PAGES = 32,           /* pages are allocated this many at a time */
     DRIVER_BYTES = 256 << 20, /* kernels, graphs and stacks, which the driver allocates late */
+    /* Saved states are a miss where this differs. Count up when a kernel rounds otherwise. */
+    ROUNDING_REVISION = 1,
 };
 
 bool cuda_failed(cudaError_t status, const char *doing, error *err)
@@ -134,6 +136,7 @@ static bool cuda_open(const backend_options *options, backend **out, error *err)
     if (!g)
         return error_no_memory(err);
     backend_init(&g->base, &cuda_backend, &options->tuning);
+    g->base.device.state_salt += ROUNDING_REVISION;
     g->traits.tuned = g->base.tuning;
     g->card_number = options->device_number;
     g->as_card = options->as_card;
@@ -153,8 +156,7 @@ static bool compile(const gpu *g, struct loaded *l, bool prefill, error *err)
     m->n_rows = prefill ? l->limits.n_rows : DECODE_ROWS;
     m->n_outputs = prefill ? l->limits.n_outputs : DECODE_ROWS;
     m->rows_offset = round_up(sizeof(device_step) + (size_t)m->n_outputs * sizeof(int32_t), 32);
-    bool overlaps = g->base.device.overlaps && !prefill;
-    if (!schedule_fuse(&m->order, l->plan, cuda_rules, prefill, overlaps, err) ||
+    if (!schedule_fuse(&m->order, l->plan, cuda_rules, prefill, g->base.device.overlaps, err) ||
         !values_format(m, err))
         return false;
     encode_rehearse(g, l, prefill);

@@ -64,7 +64,7 @@ static void encode_stages(encoder *e)
                 launcher_join(&e->launcher);
         e->after = s->after;
         e->ways = e->shared_stage && s->after < e->shared_stage ? LAUNCH_BESIDE : 0;
-        e->shared_stage = 0;
+        e->shared_stage = e->ways ? e->shared_stage : 0;
         e->work_bytes = 0;
         choose_rows(e, op_is_per_output(e->plan, s->ops[0]));
         s->rule->encode(e, s);

@@ -22,8 +22,7 @@ typedef struct encoder {
 
     unsigned ways; /* of its next kernel */
 
-    int shared_stage; /* if the next stage may run beside this one, it starts with its last kernel
-                       */
+    int shared_stage; /* the stages that may run beside this one start with its last kernel */
     value aside;      /* a kernel that runs aside is still writing it */
 } encoder;
 
@@ -67,7 +66,8 @@ void launch(encoder *e, kernel_launch kernel, launch_header *args);
 
 typedef void stage_encoder(encoder *e, const stage *s);
 
-stage_encoder encode_linear, encode_router, encode_ffn, encode_experts; /* encode_matmul.c */
+/* encode_matmul.c */
+stage_encoder encode_linear, encode_normed_linear, encode_router, encode_ffn, encode_experts;
 /* encode_attention.c */
 stage_encoder encode_kv_store, encode_compress, encode_index_query, encode_index_select,
     encode_attend, encode_row_store, encode_latent_attend, encode_state;

@@ -90,7 +90,7 @@ void encode_index_select(encoder *e, const stage *s)
                       .keys = *state_of(e->plan, select->keys),
                       .selection = data_of(e, o->out[0]),
                       .top_k = select->top_k,
-                      .shared_rows = e->many_rows ? 32 : 1};
+                      .shared_rows = e->many_rows ? MIN_OF(MAX_OF(e->max_rows / 8, 4), 32) : 1};
     a.most_keys =
         (int)round_up((size_t)DIV_UP(e->loaded->limits.max_tokens, a.keys.ratio), 4 * SCORE_GROUP);
     int fit = MOST_SCORE_BYTES / (int)sizeof(float) / a.most_keys;
@@ -109,12 +109,14 @@ void encode_index_select(encoder *e, const stage *s)
         c.chosen.n_rows = a.n_rows = MIN_OF(e->max_rows - a.first_row, most_rows);
         c.chosen.first_row = a.first_row;
         c.scored = a;
+        a.header.yields = true;
         launch(e, index_score_kernel(&a, e->traits), &a.header);
         if (select->block)
             launch(e, candidates_kernel(&c, e->traits), &c.scored.header);
         launch(e, index_select_kernel(&c.chosen), &c.chosen.header);
     }
-    e->shared_stage = e->index; /* a product beside the scoring would starve it of loads */
+    /* In decoding, a product beside the scoring would starve it of loads. */
+    e->shared_stage = e->many_rows ? 0 : e->index;
 }
 
 static attend_args attend_args_of(const encoder *e, const op *o, int rope, state_id rows)
@@ -134,7 +136,7 @@ static void attend_in_splits(encoder *e, attend_args a)
     a.split_values = take_work(e, n_splits, HEAD_BYTES);
     a.split_weights = take_work(e, n_splits, sizeof(float));
     a.header.yields = true;
-    launch(e, attend_decode_kernel(&a, e->max_rows), &a.header);
+    launch(e, attend_decode_kernel(&a, e->max_rows, e->traits), &a.header);
     launch(e, attend_merge_kernel(&a, e->max_rows), &a.header);
 }
 
@@ -146,7 +148,7 @@ void encode_latent_attend(encoder *e, const stage *s)
     a.scale = o->latent_attend.scale;
     a.block = o->latent_attend.block;
     if (e->many_rows)
-        launch(e, attend_prefill_kernel(&a, e->max_rows), &a.header);
+        launch(e, attend_prefill_kernel(&a, e->max_rows, e->traits), &a.header);
     else
         attend_in_splits(e, a);
 }
@@ -180,5 +182,5 @@ void encode_attend(encoder *e, const stage *s)
     if (a.compressed.ratio)
         a.unpacked_compressed = unpack(e, (unpack_args){.compressed = a.compressed},
                                        e->loaded->limits.max_tokens / a.compressed.ratio);
-    launch(e, attend_prefill_kernel(&a, e->max_rows), &a.header);
+    launch(e, attend_prefill_kernel(&a, e->max_rows, e->traits), &a.header);
 }

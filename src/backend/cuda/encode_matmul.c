@@ -97,11 +97,13 @@ static void encode_down(encoder *e, const op *o, matmul_args a, device_rows hidd
     multiply(e, product_of(a, o->ffn.down, part));
 }
 
-static void encode_swiglu(encoder *e, const op *o, expert_lists lists, device_rows out)
+static void encode_swiglu(encoder *e, const op *o, expert_lists lists, routing router,
+                          device_rows out)
 {
     const ffn_op *ffn = &o->ffn;
     device_rows hidden = take_hidden(e, o, lists.n_used);
-    matmul_args a = {.in = rows_of(e, o->in[0]), .limit = ffn->limit, .lists = lists};
+    matmul_args a = {
+        .in = rows_of(e, o->in[0]), .limit = ffn->limit, .lists = lists, .router = router};
     if (gate_fuses(ffn)) {
         multiply(e, product_of(a, ffn->gate, gated_part(e, o, hidden)));
     } else {
@@ -110,12 +112,12 @@ static void encode_swiglu(encoder *e, const op *o, expert_lists lists, device_ro
         a.gate_product = gate.data;
         multiply(e, product_of(a, ffn->up, part_of(e, ffn->up, hidden)));
     }
-    encode_down(e, o, (matmul_args){.lists = lists}, hidden, out);
+    encode_down(e, o, (matmul_args){.lists = lists, .router = router}, hidden, out);
 }
 
 void encode_ffn(encoder *e, const stage *s)
 {
-    encode_swiglu(e, s->ops[0], (expert_lists){0}, rows_of(e, s->ops[0]->out[0]));
+    encode_swiglu(e, s->ops[0], (expert_lists){0}, (routing){0}, rows_of(e, s->ops[0]->out[0]));
 }
 
 /* Whether the op has all the experts that its ids can name. */
@@ -148,20 +150,24 @@ static expert_lists take_lists(encoder *e, value ids, int n_experts, bool after_
                           n_used,         n_batches, n_rows};
 }
 
+static routing routing_of(const encoder *e, const op *o)
+{
+    return (routing){.scores = data_of(e, o->in[0]),
+                     .bias = weight(e, o->route.bias, FORM_FLOATS),
+                     .table = weight(e, o->route.table, FORM_STORED),
+                     .ids = data_of(e, o->out[0]),
+                     .weights = data_of(e, o->out[1]),
+                     .scale = o->route.scale,
+                     .n_experts = width_of(e, o->in[0]),
+                     .n_used = o->route.n_used,
+                     .sigmoid = o->route.sigmoid};
+}
+
 static void encode_route(encoder *e, const op *o)
 {
-    route_args a = {.header = e->header,
-                    .scores = data_of(e, o->in[0]),
-                    .table = weight(e, o->route.table, FORM_STORED),
-                    .bias = weight(e, o->route.bias, FORM_FLOATS),
-                    .scale = o->route.scale,
-                    .n_experts = width_of(e, o->in[0]),
-                    .ids = data_of(e, o->out[0]),
-                    .weights = data_of(e, o->out[1]),
-                    .lists.n_used = o->route.n_used,
-                    .sigmoid = o->route.sigmoid};
+    route_args a = {e->header, routing_of(e, o), .lists.n_used = o->route.n_used};
     if (router_sorts(e, o->out[0]))
-        a.lists = take_lists(e, o->out[0], a.n_experts, true);
+        a.lists = take_lists(e, o->out[0], a.router.n_experts, true);
     launch(e, route_kernel(&a, e->max_rows), &a.header);
 }
 
@@ -172,11 +178,11 @@ void encode_router(encoder *e, const stage *s)
 
 static void encode_sort(encoder *e, const op *o, expert_lists lists)
 {
-    route_args a = {.header = e->header,
-                    .n_experts = (int)o->ffn.gate->n_matrices,
-                    .ids = data_of(e, o->in[1]),
-                    .lists = lists,
-                    .first_expert = o->ffn.first_expert};
+    route_args a = {
+        .header = e->header,
+        .router = {.ids = data_of(e, o->in[1]), .n_experts = (int)o->ffn.gate->n_matrices},
+        .lists = lists,
+        .first_expert = o->ffn.first_expert};
     launch(e, route_kernel(&a, e->max_rows), &a.header);
 }
 
@@ -194,8 +200,8 @@ static void encode_clear_absent(encoder *e, const op *o, device_rows products)
     launch(e, clear_absent_kernel(&a, e->max_rows), &a.header);
 }
 
-/* The stage's ops from `first` on. */
-static void encode_routed(encoder *e, const stage *s, int first)
+/* The stage's ops from `first` on. With a router that has scores, they do the routing too. */
+static void encode_routed(encoder *e, const stage *s, int first, routing router)
 {
     const op *o = s->ops[first];
     bool is_sorted = has_all_experts(e, o) && router_sorts(e, o->in[1]);
@@ -207,7 +213,10 @@ static void encode_routed(encoder *e, const stage *s, int first)
         encode_sort(e, o, lists);
     if (!has_all_experts(e, o)) /* which is never sorted, so this runs beside the sort */
         encode_clear_absent(e, o, products);
-    (o->ffn.rounding ? encode_hybrid : encode_swiglu)(e, o, lists, products);
+    if (o->ffn.rounding)
+        encode_hybrid(e, o, lists, products);
+    else
+        encode_swiglu(e, o, lists, router, products);
     if (o->in[3])
         encode_sum(e, s, first + 1,
                    (branch_output){data_of(e, o->in[3]), products.data, lists.n_used});
@@ -215,14 +224,33 @@ static void encode_routed(encoder *e, const stage *s, int first)
 
 void encode_experts(encoder *e, const stage *s)
 {
-    encode_routed(e, s, 0);
+    encode_routed(e, s, 0, (routing){0});
 }
 
-/* With a router, perhaps the experts too. The shared one's first product shares the launch, and its
- * last runs beside the routing and the routed ones. */
+/* The shared expert runs beside the router, and then beside the routed ones. */
+static void encode_mixture(encoder *e, const stage *s)
+{
+    const op *route = s->ops[1], *shared = s->ops[2];
+    bool experts_route =
+        e->max_rows == 1 && has_all_experts(e, s->ops[3]) && router_sorts(e, route->out[0]);
+    device_rows hidden = take_hidden(e, shared, 1);
+    matmul_args a = {.in = rows_of(e, shared->in[0]), .limit = shared->ffn.limit};
+    e->ways = LAUNCH_BESIDE | LAUNCH_ASIDE;
+    multiply(e, product_of(a, shared->ffn.gate, gated_part(e, shared, hidden)));
+    e->ways = LAUNCH_ASIDE;
+    encode_down(e, shared, (matmul_args){0}, hidden, rows_of(e, shared->out[0]));
+    if (!experts_route)
+        encode_route(e, route);
+    encode_routed(e, s, 3, experts_route ? routing_of(e, route) : (routing){0});
+}
+
+/* With a router, perhaps the experts too. Where the routed ones are a later stage, the shared one's
+ * first product shares the router's launch, and its last runs beside the routing. */
 void encode_linear(encoder *e, const stage *s)
 {
-    const op *o = s->ops[0], *route = stage_find(s, OP_ROUTE), *ffn = stage_find(s, OP_FFN);
+    bool has_experts = s->n_ops > 3;
+    const op *o = s->ops[0], *route = stage_find(s, OP_ROUTE);
+    const op *ffn = has_experts ? NULL : stage_find(s, OP_FFN);
     matmul_args all = {.in = rows_of(e, o->in[0]), .n_groups = o->linear.n_groups};
     if (op_is_unbounded(o))
         rescale_input(e, &all);
@@ -233,13 +261,28 @@ void encode_linear(encoder *e, const stage *s)
     for (int i = 0; i < o->linear.n_weights; i++)
         all.parts[all.n_parts++] = part_of(e, o->linear.weights[i], rows_of(e, o->out[i]));
     multiply_parts(e, &all);
-    if (route)
-        encode_route(e, route);
-    if (!ffn)
-        return;
-    bool has_experts = s->n_ops > 3;
-    e->ways = LAUNCH_BESIDE | (has_experts ? LAUNCH_ASIDE : 0);
-    encode_down(e, ffn, (matmul_args){0}, all.parts[0].out, rows_of(e, ffn->out[0]));
     if (has_experts)
-        encode_routed(e, s, 3);
+        encode_mixture(e, s);
+    else if (route)
+        encode_route(e, route);
+    if (ffn) {
+        e->ways = LAUNCH_BESIDE;
+        encode_down(e, ffn, (matmul_args){0}, all.parts[0].out, rows_of(e, ffn->out[0]));
+    }
+}
+
+void encode_normed_linear(encoder *e, const stage *s)
+{
+    const op *norm = s->ops[0], *o = s->ops[1];
+    const tensor *t = o->linear.weights[0];
+    matmul_args a = {.in = rows_of(e, o->in[0]),
+                     .n_groups = o->linear.n_groups,
+                     .n_parts = 1,
+                     .parts = {part_of(e, t, rows_of(e, o->out[0]))},
+                     .norm = norm_of(e, norm->norm)};
+    if (e->max_rows <= MATVEC_NORMED_ROWS && matvec_norms(a.parts[0].type))
+        a.unnormed = data_of(e, norm->in[0]);
+    else
+        encode_residual(e, s);
+    multiply(e, a);
 }

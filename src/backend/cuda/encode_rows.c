@@ -11,13 +11,10 @@ static void encode_copy(encoder *e, branch_output branch, const int32_t *picks, 
 static void encode_hyper(encoder *e, const op *post, branch_output branch, const op *pre)
 {
     value streams = (post ? post : pre)->in[0];
-    /* Narrow chunks spread a few rows over many blocks; wide ones leave fewer sums to add up. */
     hc_update_args a = {.header = e->header,
                         .streams = data_of(e, streams),
-                        .width = width_of(e, streams) / HC_STREAMS,
-                        .chunk_columns = e->many_rows ? 512 : 128,
-                        .block_rows = e->many_rows ? 8 : 4};
-    int n_chunks = DIV_UP(a.width, a.chunk_columns);
+                        .width = width_of(e, streams) / HC_STREAMS};
+    int n_chunks = a.width / HC_CHUNK_COLUMNS;
     size_t sum_bytes = (size_t)e->max_rows * n_chunks * HC_SUM_WIDTH * sizeof(float);
     if (post) {
         a.branch = branch;
@@ -30,7 +27,7 @@ static void encode_hyper(encoder *e, const op *post, branch_output branch, const
         a.sums = pre->out[1] ? take_tail(e, pre->out[1], sum_bytes) : take_work(e, 1, sum_bytes);
     }
     a.header.yields = true;
-    launch(e, hc_update_kernel(&a, e->max_rows), &a.header);
+    launch(e, hc_update_kernel(&a, e->max_rows, e->traits), &a.header);
     if (!pre)
         return;
     hc_mix_args mix = {.header = e->header,

@@ -36,6 +36,15 @@ static bool takes_router(const schedule *order, const stage *s, const op *next)
     return takes_residual(order, s, next);
 }
 
+/* The norm of a low-rank projection, and the product after it. */
+static bool takes_product(const schedule *order, const stage *s, const op *next)
+{
+    value normed = s->ops[0]->out[0];
+    return !order->prefill && s->n_ops == 1 && next->kind == OP_LINEAR && next->in[0] == normed &&
+           order->plan->values[normed].width <= MATVEC_NORMED_WIDTH &&
+           next->linear.n_weights == 1 && !op_is_unbounded(next);
+}
+
 /* Prefill's attention reads the step's own rows as the store leaves them, unpacked. */
 static bool takes_attention(const schedule *order, const stage *s, const op *next)
 {
@@ -47,6 +56,7 @@ const fusion_rule cuda_rules[] = {
     {KIND(OP_LINEAR), encode_linear, takes_router},
     {KIND(OP_EXPERTS), encode_experts, takes_residual},
     {KIND(OP_ADD) | KIND(OP_HC_POST), encode_residual, takes_residual},
+    {KIND(OP_RMS_NORM), encode_normed_linear, takes_product},
     {KIND(OP_KV_STORE), encode_attend, takes_attention},
 
     {KIND(OP_LINEAR), encode_linear, NULL},

@@ -32,6 +32,7 @@ enum {
     MATRIX_BATCH_ROWS = 128, /* at most, in a prefill step */
     ATTENTION_SPLITS = 20,   /* blocks that may share one decode row's list of cache rows */
     SCORE_GROUP = 16,        /* the indexer keeps the largest of each so many scores */
+    HC_CHUNK_COLUMNS = 128,
     HC_SUM_WIDTH = 36,
 };
 
@@ -160,6 +161,17 @@ typedef struct {
     int n_used, most_batches, batch_rows;
 } expert_lists;
 
+/* As route_op. */
+typedef struct {
+    const float *scores, *bias;
+    const int32_t *table;
+    int32_t *ids;
+    float *weights;
+    float scale;
+    int n_experts, n_used;
+    bool sigmoid;
+} routing;
+
 typedef struct {
     const uint8_t *tiles;
     const uint8_t *up_tiles; /* if set, `tiles` is the gate and the output is their SwiGLU */
@@ -181,7 +193,12 @@ typedef struct {
     /* Experts, if `lists.batches` is set; the output has a row for each choice. So has the input
      * if `row_scales` is set. */
     expert_lists lists;
+    routing
+        router; /* if it has scores, a step of one row finds its experts here, not in the lists */
     const float *row_scales; /* of the output; may be NULL */
+    /* If set, a few rows of this are normalised on the way in, and `in` gets the result. */
+    const float *unnormed;
+    device_norm norm;
     size_t expert_bytes;
     bool lists_settled; /* they may be read before the kernel's turn */
     /* Set by the kernel's chooser. */
@@ -192,9 +209,12 @@ typedef struct {
 
 /* Matrices with fewer rows than this in all give the same bits in one launch as in several. */
 enum { MATVEC_FULLY_SPLIT_ROWS = 8192 };
+/* Every block normalises the input for itself, which pays only for so little. */
+enum { MATVEC_NORMED_ROWS = 2, MATVEC_NORMED_WIDTH = 2048 };
 
 /* The parts have one type, except where this says that the first one's kernel takes another. */
 bool matvec_mixes(tensor_type first, tensor_type second);
+bool matvec_norms(tensor_type type); /* takes `unnormed` */
 kernel_launch matvec_kernel(matmul_args *a, int max_rows, const gpu_traits *gpu);
 bool expert_matvec_takes_floats(tensor_type type); /* an unbounded input as it is */
 kernel_launch expert_matvec_kernel(matmul_args *a, int max_rows, const gpu_traits *gpu);
@@ -246,17 +266,10 @@ int hybrid_batch_rows(int n_choices);
 
 typedef struct {
     launch_header header;
-    const float *scores; /* NULL: only sort the ids */
-    const int32_t *table;
-    const float *bias;
-    float scale;
-    int n_experts;
-    int32_t *ids;
-    float *weights;
+    routing router; /* with no scores, the ids are only sorted */
     /* With no batch_rows, it does not sort. Choosing and sorting at once takes DECODE_ROWS at most.
      */
     expert_lists lists;
-    bool sigmoid;
     int first_expert; /* when only sorting: ids outside the `n_experts` from here on are left out */
 } route_args;
 kernel_launch route_kernel(const route_args *a, int max_rows);
@@ -287,9 +300,10 @@ typedef struct {
     float *updated;
     const uint16_t *fn;
     float *sums; /* [row][chunk][HC_SUM_WIDTH]: fn's rows, then the streams' dot products */
-    int width, n_fn_rows, chunk_columns, block_rows;
+    int width, n_fn_rows;
+    int block_rows; /* set by the kernel's chooser */
 } hc_update_args;
-kernel_launch hc_update_kernel(const hc_update_args *a, int max_rows);
+kernel_launch hc_update_kernel(hc_update_args *a, int max_rows, const gpu_traits *gpu);
 
 typedef struct {
     launch_header header;
@@ -415,8 +429,8 @@ typedef struct {
     float scale; /* with a window, 0 for queries that are to be normed */
     int block;   /* as latent_attend_op's */
 } attend_args;
-kernel_launch attend_prefill_kernel(const attend_args *a, int max_rows);
-kernel_launch attend_decode_kernel(const attend_args *a, int max_rows);
+kernel_launch attend_prefill_kernel(const attend_args *a, int max_rows, const gpu_traits *gpu);
+kernel_launch attend_decode_kernel(const attend_args *a, int max_rows, const gpu_traits *gpu);
 kernel_launch attend_merge_kernel(const attend_args *a, int max_rows);
 
 /* ---- delta_rule.cu, pool.cu, stream_gate.cu ---- */

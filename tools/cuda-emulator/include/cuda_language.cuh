@@ -79,6 +79,7 @@ __forceinline__ std::common_type_t<A, B> max(A a, B b)
 #define __int_as_float(x) __builtin_bit_cast(float, (int)(x))
 #define __expf expf
 #define __log2f log2f
+#define __fadd_rn(a, b) ((float)(a) + (b))
 #define __fdividef(a, b) ((float)(a) / (b))
 #define __frcp_rn(x) (1.0F / (x))
 #define rsqrtf(x) (1.0F / sqrtf(x))

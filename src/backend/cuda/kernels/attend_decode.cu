@@ -1,5 +1,6 @@
 /* Attention of a decode step, where latency counts. A block takes 16 heads and a split of one row's
- * list, which depends on that list alone; a second kernel merges the splits.
+ * list, or several in turn. The splits depend on that list alone; a second kernel merges the
+ * splits.
  *
  * A warp takes 64 columns, one block of the packed rows, from memory straight into fragments. Only
  * the scores pass through shared memory. */
@@ -140,6 +141,34 @@ DEVICE void add_values(const PackedPiece values[4], const Exchange &shared, floa
     }
 }
 
+/* Leaves the softmax and the sums ready for another split. */
+DEVICE void write_split(const attend_args &a, int row, int first_head, int split,
+                        const Exchange &shared, OnlineSoftmax &softmax, float sums[8][4])
+{
+    int n_heads = a.queries.width / HEAD_WIDTH, g = lane_id() / 4, t = lane_id() % 4;
+    auto index_of = [&](int head) { return (row * n_heads + head) * ATTENTION_SPLITS + split; };
+    if (threadIdx.x % 16 == 0 && first_head + threadIdx.x / 16 < n_heads)
+        a.split_weights[index_of(first_head + threadIdx.x / 16)] =
+            softmax.peak + __log2f(softmax.total);
+    softmax = {};
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        float factor = __fdividef(1, shared.totals[g + 8 * half]);
+        uint32_t pairs[8];
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            pairs[i] = to_halves({factor * sums[i][2 * half], factor * sums[i][2 * half + 1]});
+            sums[i][2 * half] = sums[i][2 * half + 1] = 0;
+        }
+        int head = first_head + g + 8 * half;
+        uint4 *to = &at<uint4>(a.split_values + index_of(head) * HEAD_WIDTH, 8 * warp_id() + 2 * t);
+        if (head < n_heads) {
+            to[0] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+            to[1] = {pairs[4], pairs[5], pairs[6], pairs[7]};
+        }
+    }
+}
+
 /* With BLOCKS, the window is ROW_MXFP8 and the compressed rows are ROW_NVFP4. */
 template <bool LATENT, bool BLOCKS = false>
 static __global__ void __launch_bounds__(THREADS, 2) attend_decode(KERNEL_ARGS(attend_args) a)
@@ -149,10 +178,13 @@ static __global__ void __launch_bounds__(THREADS, 2) attend_decode(KERNEL_ARGS(a
     int first_head = HEADS * blockIdx.x, split = blockIdx.y, row = blockIdx.z;
     bool wanted = row < *a.header.count;
     RowList<LATENT> list(a, row);
-    int tile = split * split_tiles(list);
-    int end_tile = min(tile + split_tiles(list), list.n_tiles());
-    if (!wanted || tile >= end_tile)
+    int n_tiles = list.n_tiles(), tile = split * split_tiles(list);
+    if (!wanted || tile >= n_tiles)
         return;
+    auto next_tile = [&] {
+        bool ends_split = tile + 1 == (split + 1) * split_tiles(list);
+        return ends_split ? (int)(split + gridDim.y) * split_tiles(list) : tile + 1;
+    };
     if (list.selection)
         launch.begin();
     const uint8_t *address = entry_address(a, list, tile * TILE_ROWS + lane_id());
@@ -186,8 +218,8 @@ static __global__ void __launch_bounds__(THREADS, 2) attend_decode(KERNEL_ARGS(a
             if (has_rotary_part)
                 rotary.keys[n] = at<uint2>(key, HEAD_WIDTH / 4 + 4 * warp + t);
         }
-        if (tile + 1 < end_tile)
-            address = entry_address(a, list, (tile + 1) * TILE_ROWS + lane_id());
+        if (next_tile() < n_tiles)
+            address = entry_address(a, list, next_tile() * TILE_ROWS + lane_id());
     };
     load_tile();
     uint32_t queries[4][4];
@@ -208,29 +240,16 @@ static __global__ void __launch_bounds__(THREADS, 2) attend_decode(KERNEL_ARGS(a
         softmax.add<LATENT>(a, shared, list.length - tile * TILE_ROWS);
         __syncthreads();
         add_values(pieces, shared, sums);
-        if (++tile == end_tile)
+        tile = next_tile();
+        bool ends_split = tile >= min((split + 1) * split_tiles(list), n_tiles);
+        int index = split;
+        split += ends_split * gridDim.y;
+        if (tile < n_tiles)
+            load_tile();
+        if (ends_split)
+            write_split(a, row, first_head, index, shared, softmax, sums);
+        if (tile >= n_tiles)
             break;
-        load_tile();
-    }
-
-    int n_heads = a.queries.width / HEAD_WIDTH;
-    auto index_of = [&](int head) { return (row * n_heads + head) * ATTENTION_SPLITS + split; };
-    if (threadIdx.x % 16 == 0 && first_head + threadIdx.x / 16 < n_heads)
-        a.split_weights[index_of(first_head + threadIdx.x / 16)] =
-            softmax.peak + __log2f(softmax.total);
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        float factor = __fdividef(1, shared.totals[g + 8 * half]);
-        uint32_t pairs[8];
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            pairs[i] = to_halves({factor * sums[i][2 * half], factor * sums[i][2 * half + 1]});
-        int head = first_head + g + 8 * half;
-        uint4 *to = &at<uint4>(a.split_values + index_of(head) * HEAD_WIDTH, 8 * warp_id() + 2 * t);
-        if (head < n_heads) {
-            to[0] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-            to[1] = {pairs[4], pairs[5], pairs[6], pairs[7]};
-        }
     }
 }
 
@@ -271,11 +290,13 @@ static __global__ void __launch_bounds__(MERGE_THREADS, 8) attend_merge(KERNEL_A
     store4(a.out, row, head * HEAD_WIDTH + column, sum);
 }
 
-kernel_launch attend_decode_kernel(const attend_args *a, int max_rows)
+kernel_launch attend_decode_kernel(const attend_args *a, int max_rows, const gpu_traits *gpu)
 {
     int n_splits = a->compressed.ratio ? ATTENTION_SPLITS : a->window.history / TILE_ROWS + 1;
-    dim3 grid(DIV_UP(a->queries.width / HEAD_WIDTH, HEADS), MIN_OF(n_splits, ATTENTION_SPLITS),
-              max_rows);
+    int n_groups = DIV_UP(a->queries.width / HEAD_WIDTH, HEADS);
+    /* Where the card cannot hold a block for each split, they take several in turn. */
+    int room = MAX_OF(2 * gpu->n_multiprocessors / (n_groups * max_rows), 1);
+    dim3 grid(n_groups, MIN_OF(MIN_OF(n_splits, ATTENTION_SPLITS), room), max_rows);
     if (a->window.row.format == ROW_MXFP8)
         return launch_of(attend_decode<false, true>, grid, THREADS);
     return launch_of(a->heads.data ? attend_decode<true> : attend_decode<false>, grid, THREADS);

@@ -2,23 +2,34 @@
  * that were unpacked to half floats. A warp takes 16 heads and half the width; the two warps of
  * those heads add their scores up through shared memory. */
 #include "attention.cuh"
+#include "panels.cuh"
+
+#include <type_traits>
 
 template <bool LATENT>
 constexpr int ROW_WIDTH = HEAD_WIDTH + (LATENT ? ROTARY_WIDTH : 0);
 template <bool LATENT>
-constexpr int PADDED_ROW_BYTES = ROW_WIDTH<LATENT> * sizeof(half) + 16; /* against bank conflicts */
-constexpr int BUFFERS = PORTABLE ? 1 : 2;
+constexpr int TILE_BYTES = TILE_ROWS *ROW_WIDTH<LATENT> * sizeof(half);
+using Tile = Panel<TILE_ROWS>; /* with more than two halves */
+
+/* So many tiles are on their way. With wgmma, the values of one are still being read as the next
+ * is scored. */
+template <bool WGMMA>
+constexpr int AHEAD = WGMMA ? 2 : 1;
+template <bool WGMMA>
+constexpr int BUFFERS = PORTABLE ? 1 : 2 * AHEAD<WGMMA>;
+template <bool WGMMA>
+using Products = std::conditional_t<WGMMA, WarpgroupProducts<TILE_ROWS>, WarpProducts<TILE_ROWS>>;
 
 /* One warp's part. Lane 4g + t has heads g and g + 8, as halves 0 and 1, and of every 8 columns
  * those from 2t on. Each slice also scores half of a latent row's rotary columns. */
-template <bool LATENT>
+template <bool LATENT, bool WGMMA>
 class HeadSlice
 {
   public:
     static constexpr int SLICES = 2;
     static constexpr int GROUPS = WARPS / SLICES;
     static constexpr int WIDTH = HEAD_WIDTH / SLICES;
-    static constexpr int ROW_STRIDE = PADDED_ROW_BYTES<LATENT>;
 
     DEVICE HeadSlice(const attend_args &a, int row, int first_head)
         : a(a), row(row), slice(warp_id() / GROUPS), t(lane_id() % 4)
@@ -99,39 +110,45 @@ class HeadSlice
 
     /* Takes in a tile of which `n_rows` count. Has a barrier, and needs one before the next call.
      */
-    DEVICE void attend(uint32_t tile, int n_rows)
+    template <typename Meanwhile>
+    DEVICE void attend(uint32_t tile, int n_rows, Meanwhile meanwhile)
     {
-        tile += slice * WIDTH * sizeof(half);
-        float scores[TILE_ROWS / 8][4] = {};
-        uint32_t keys = tile + lane_id() % 8 * ROW_STRIDE + lane_id() / 8 * 16;
+        PanelSums<TILE_ROWS> scores = {};
+        uint32_t own = tile + Tile::offset(0, slice * WIDTH / 8);
+#pragma unroll
+        for (int i = 0; WGMMA && i < TILE_ROWS / 2; i++)
+            pin_register(scores.values[i]);
+        Products<WGMMA>::begin();
 #pragma unroll
         for (int k = 0; k < WIDTH / 32; k++)
+            add_scores(scores.values, queries + 2 * k, own, 4 * k);
+        if (LATENT && a.compressed.row.n_rotary)
+            add_scores(scores.values, rotary_queries, tile, HEAD_WIDTH / 8 + 4 * slice);
+        Products<WGMMA>::commit();
+        meanwhile();
+        Products<WGMMA>::template wait<0>();
 #pragma unroll
-            for (int n = 0; n < TILE_ROWS / 8; n++) {
-                uint4 b = load_matrices(keys + 8 * n * ROW_STRIDE + 64 * k);
-                mma(scores[n], queries[2 * k], b.x, b.y);
-                mma(scores[n], queries[2 * k + 1], b.z, b.w);
-            }
-        uint32_t rotary_keys =
-            keys + (HEAD_WIDTH + slice * (ROTARY_WIDTH / SLICES - WIDTH)) * (int)sizeof(half);
-#pragma unroll
-        for (int n = 0; LATENT && a.compressed.row.n_rotary && n < TILE_ROWS / 8; n++) {
-            uint4 b = load_matrices(rotary_keys + 8 * n * ROW_STRIDE);
-            mma(scores[n], rotary_queries[0], b.x, b.y);
-            mma(scores[n], rotary_queries[1], b.z, b.w);
-        }
-        add_slices(scores);
+        for (int i = 0; WGMMA && i < TILE_ROWS / 2; i++)
+            pin_register(scores.values[i]);
+        settle();
+        auto *quads = reinterpret_cast<float(*)[4]>(scores.values);
+        add_slices(quads);
         uint32_t weights[TILE_ROWS / 16][4];
-        softmax(scores, n_rows, weights);
-        uint32_t values = tile + lane_id() % 16 * ROW_STRIDE + lane_id() / 16 * 16;
+        softmax(quads, n_rows, weights);
+        settle();
+        Products<WGMMA>::begin();
 #pragma unroll
         for (int k = 0; k < TILE_ROWS / 16; k++)
+            add_values(weights[k], own + 16 * 128 * k);
+        Products<WGMMA>::commit();
+    }
+
+    /* Keeps the compiler from moving uses of the sums across wgmma's waits. */
+    DEVICE void settle()
+    {
 #pragma unroll
-            for (int n = 0; n < WIDTH / 16; n++) {
-                uint4 b = load_matrices_transposed(values + 16 * k * ROW_STRIDE + 32 * n);
-                mma(sums[2 * n], weights[k], b.x, b.y);
-                mma(sums[2 * n + 1], weights[k], b.z, b.w);
-            }
+        for (int i = 0; WGMMA && i < WIDTH / 2; i++)
+            pin_register(sums[i / 4][i % 4]);
     }
 
     DEVICE float2 sum_pair(int half, int n, float factor) const
@@ -147,6 +164,38 @@ class HeadSlice
     float factors[2], peaks[2] = {-INFINITY, -INFINITY}, totals[2] = {}; /* totals: of this lane */
 
   private:
+    /* For 32 columns, from that piece on. */
+    DEVICE void add_scores(float *scores, const uint32_t part[2][4], uint32_t tile, int piece) const
+    {
+#pragma unroll
+        for (int i = 0; i < (WGMMA ? 2 : TILE_ROWS / 8); i++)
+            if constexpr (WGMMA) {
+                wgmma<TILE_ROWS>(scores, part[i], tile, Tile::offset(0, piece + 2 * i));
+            } else {
+                uint4 b = load_matrices(tile + 8 * 128 * i +
+                                        Tile::offset(lane_id() % 8, piece % 8 + lane_id() / 8) +
+                                        Tile::offset(0, piece & ~7));
+                mma(scores + 4 * i, part[0], b.x, b.y);
+                mma(scores + 4 * i, part[1], b.z, b.w);
+            }
+    }
+
+    /* For 16 rows. */
+    DEVICE void add_values(const uint32_t weights[4], uint32_t rows)
+    {
+#pragma unroll
+        for (int n = 0; n < WIDTH / 16; n += WGMMA ? 8 : 1)
+            if constexpr (WGMMA) {
+                wgmma<128, Tile::BYTES / 2>(sums[2 * n], weights, rows, Tile::offset(0, 2 * n));
+            } else {
+                uint4 b = load_matrices_transposed(
+                    rows + Tile::offset(lane_id() % 16, 2 * n % 8 + lane_id() / 16) +
+                    Tile::offset(0, 2 * n & ~7));
+                mma(sums[2 * n], weights, b.x, b.y);
+                mma(sums[2 * n + 1], weights, b.z, b.w);
+            }
+    }
+
     DEVICE void add_slices(float scores[TILE_ROWS / 8][4]) const
     {
         __shared__ float4 parts[WARPS][TILE_ROWS / 8][32];
@@ -200,11 +249,13 @@ class HeadSlice
     }
 };
 
-template <bool LATENT>
-static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(attend_args) a)
+template <bool LATENT, bool WGMMA>
+DEVICE void attend_row(const attend_args &a)
 {
-    constexpr int ROW_STRIDE = PADDED_ROW_BYTES<LATENT>, TILE_BYTES = TILE_ROWS * ROW_STRIDE;
-    uint4 *shared = dynamic_shared();
+    uint32_t shared = shared_address(align_panels(dynamic_shared()));
+    auto buffer_of = [&](unsigned tile) {
+        return shared + tile % BUFFERS<WGMMA> * TILE_BYTES<LATENT>;
+    };
     DependentLaunch launch(a.header);
     launch.begin();
     int row = blockIdx.x;
@@ -221,18 +272,20 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
             LATENT      ? &at<uint16_t>(paged_row(list.row, a.compressed, entry))
             : entry < 0 ? a.unpacked_window + (window_end + entry) * HEAD_WIDTH
                         : a.unpacked_compressed + (size_t)(first_compressed + entry) * HEAD_WIDTH;
-        uint32_t to = shared_address(shared) + tile % BUFFERS * TILE_BYTES + tile_row * ROW_STRIDE;
+        uint32_t to = buffer_of(tile) + Tile::offset(tile_row, piece);
 #pragma unroll
         for (int i = 0; i < ROW_WIDTH<LATENT> / 64; i++)
-            if (i < HEAD_WIDTH / 64 || a.compressed.row.n_rotary)
-                copy16_async(to + 16 * piece + 128 * i, from + 8 * piece + 64 * i);
+            if (tile < n_tiles && (i < HEAD_WIDTH / 64 || a.compressed.row.n_rotary))
+                copy16_async(to + Tile::offset(0, 8 * i), from + 8 * piece + 64 * i);
         copies_commit();
         entry = list.entry((tile + 1) * TILE_ROWS + tile_row);
     };
-    fetch(0);
+#pragma unroll
+    for (int tile = 0; tile < AHEAD<WGMMA>; tile++)
+        fetch(tile);
 
     /* In the order of the matrix kernels, pairs n, n + 4, n + 8 and n + 12 are neighbours. */
-    HeadSlice<LATENT> heads(a, row, 64 * blockIdx.y);
+    HeadSlice<LATENT, WGMMA> heads(a, row, 64 * blockIdx.y);
     if (!LATENT)
         heads.load_rotations();
 #pragma unroll
@@ -248,17 +301,22 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
     else
         heads.prepare_queries();
     for (int tile = 0; tile < n_tiles; tile++) {
-        copies_wait<0>();
+        copies_wait<AHEAD<WGMMA> - 1>();
+        Products<WGMMA>::publish();
         __syncthreads();
-        if (BUFFERS > 1 && tile + 1 < n_tiles)
+        if (!PORTABLE && !WGMMA)
             fetch(tile + 1);
-        heads.attend(shared_address(shared) + tile % BUFFERS * TILE_BYTES,
-                     list.length - tile * TILE_ROWS);
-        if (BUFFERS == 1 && tile + 1 < n_tiles) {
+        heads.attend(buffer_of(tile), list.length - tile * TILE_ROWS, [&] {
+            if (WGMMA)
+                fetch(tile + AHEAD<WGMMA>);
+        });
+        if (PORTABLE) {
             __syncthreads();
             fetch(tile + 1);
         }
     }
+    Products<WGMMA>::template wait<0>();
+    heads.settle();
 
     if (!LATENT)
         heads.load_rotations();
@@ -284,6 +342,13 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(
                     pairs[0], pairs[1], pairs[2], pairs[3]};
         }
     }
+}
+
+template <bool LATENT, bool WGMMA>
+static __global__ void __launch_bounds__(THREADS, 1) attend_prefill(KERNEL_ARGS(attend_args) a)
+{
+    if constexpr (Products<WGMMA>::IS_COMPILED)
+        attend_row<LATENT, WGMMA>(a);
 }
 
 /* A warp for each row. Window rows come out oldest first, from `history` before the step. */
@@ -329,12 +394,17 @@ kernel_launch unpack_kernel(const gpu_traits *gpu)
     return launch_of(unpack, 4 * gpu->n_multiprocessors, THREADS);
 }
 
-kernel_launch attend_prefill_kernel(const attend_args *a, int max_rows)
+template <bool LATENT, bool WGMMA>
+static kernel_launch launch_over(dim3 grid)
+{
+    return launch_of(attend_prefill<LATENT, WGMMA>, grid, THREADS,
+                     BUFFERS<WGMMA> * TILE_BYTES<LATENT> + PANEL_ALIGNMENT);
+}
+
+kernel_launch attend_prefill_kernel(const attend_args *a, int max_rows, const gpu_traits *gpu)
 {
     dim3 grid(max_rows, DIV_UP(a->queries.width / HEAD_WIDTH, 64));
-    if (a->heads.data)
-        return launch_of(attend_prefill<true>, grid, THREADS,
-                         BUFFERS * TILE_ROWS * PADDED_ROW_BYTES<true>);
-    return launch_of(attend_prefill<false>, grid, THREADS,
-                     BUFFERS * TILE_ROWS * PADDED_ROW_BYTES<false>);
+    if (gpu->has_wgmma)
+        return a->heads.data ? launch_over<true, true>(grid) : launch_over<false, true>(grid);
+    return a->heads.data ? launch_over<true, false>(grid) : launch_over<false, false>(grid);
 }

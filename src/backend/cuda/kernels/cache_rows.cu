@@ -218,14 +218,13 @@ DEVICE PoolEntry pool_entry(const compress_args &a, const device_row &row, int d
 {
     int width = a.pending.row.width / 2;
     int position = row.position - distance;
-    if (distance > row.n_before) {
-        const float *stored = &at<float>(ring_row(row, a.pending, position), column);
-        return {load4(stored), load4(stored + width)};
-    }
     size_t index = (size_t)(blockIdx.x - distance) * width + column;
-    return {load4(a.values + index),
-            load4(a.scores + index) +
-                load4(a.ape + (position & (a.rows.ratio - 1)) * width + column)};
+    bool is_stored = distance > row.n_before; /* without a branch, so that loads overlap */
+    const float *stored = &at<float>(ring_row(row, a.pending, position), column);
+    assume_global(stored);
+    float4 ape = load4(a.ape + (position & (a.rows.ratio - 1)) * width + column);
+    return {load4(is_stored ? stored : a.values + index),
+            load4(is_stored ? stored + width : a.scores + index) + (is_stored ? float4{} : ape)};
 }
 
 /* One channel's online softmax. */
@@ -309,16 +308,23 @@ static __global__ void index_query(KERNEL_ARGS(index_query_args) a)
 {
     DependentLaunch launch(a.header);
     size_t row = blockIdx.x;
-    int column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
-    bool wanted = row < *a.header.count && column < a.out.width;
+    bool wanted = row < *a.header.count;
     launch.begin();
     if (!wanted)
         return;
-    float4 v = load4(a.in + row * a.out.width + column);
     int pair = a.plain ? 2 * lane_id() : rotary_pair(lane_id(), INDEX_WIDTH);
-    if (pair >= 0 && pair < PAIRS)
-        v = rotate4(v, a.rotations[row * PAIRS + pair], a.rotations[row * PAIRS + pair + 1]);
-    store4(a.out, row, column, a.plain ? v : pack_fp4(a.unmixed ? v : hadamard(v), nullptr));
+    bool rotates = pair >= 0 && pair < PAIRS;
+    const rotation *turns = a.rotations + row * PAIRS + (rotates ? pair : 0);
+    rotation first = turns[0], second = turns[1];
+    int column = 4 * (blockIdx.y * blockDim.x + threadIdx.x), stride = 4 * gridDim.y * blockDim.x;
+    auto load = [&](int from) {
+        return load4(a.in + row * a.out.width + min(from, a.out.width - 4));
+    };
+    for (float4 next = load(column); column < a.out.width; column += stride) {
+        float4 v = rotates ? rotate4(next, first, second) : next;
+        next = load(column + stride);
+        store4(a.out, row, column, a.plain ? v : pack_fp4(a.unmixed ? v : hadamard(v), nullptr));
+    }
 }
 
 kernel_launch rotations_kernel(int max_rows)
@@ -343,5 +349,6 @@ kernel_launch compress_kernel(const compress_args *a, int max_rows)
 
 kernel_launch index_query_kernel(const index_query_args *a, int max_rows)
 {
-    return launch_of(index_query, dim3(max_rows, DIV_UP(a->out.width, 4 * 256)), 256);
+    int n_parts = max_rows > 256 ? 1 : DIV_UP(a->out.width, 4 * 256);
+    return launch_of(index_query, dim3(max_rows, n_parts), 256);
 }

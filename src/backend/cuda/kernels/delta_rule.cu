@@ -29,11 +29,6 @@ DEVICE float4 multiply_add(float4 a, float4 b, float4 c)
     return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w)};
 }
 
-DEVICE float dot_onto(float4 a, float4 b, float sum)
-{
-    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
-}
-
 /* What a warp does for one position of the block's head; a lane has four channels. */
 struct Positions {
     DEVICE int step_row(int position) const
@@ -65,10 +60,10 @@ struct Positions {
             x[tap] = earlier < 0 ? float4{} : x[tap];
         }
         const float *taps = a.taps[input] + DELTA_TAPS * column(input);
-        float4 sum = {dot_onto(load4(taps), {x[0].x, x[1].x, x[2].x, x[3].x}, 0),
-                      dot_onto(load4(taps + 4), {x[0].y, x[1].y, x[2].y, x[3].y}, 0),
-                      dot_onto(load4(taps + 8), {x[0].z, x[1].z, x[2].z, x[3].z}, 0),
-                      dot_onto(load4(taps + 12), {x[0].w, x[1].w, x[2].w, x[3].w}, 0)};
+        float4 sum = {add_dot(load4(taps), {x[0].x, x[1].x, x[2].x, x[3].x}, 0),
+                      add_dot(load4(taps + 4), {x[0].y, x[1].y, x[2].y, x[3].y}, 0),
+                      add_dot(load4(taps + 8), {x[0].z, x[1].z, x[2].z, x[3].z}, 0),
+                      add_dot(load4(taps + 12), {x[0].w, x[1].w, x[2].w, x[3].w}, 0)};
         return sum * sigmoid4(sum);
     }
 
@@ -79,8 +74,8 @@ struct Positions {
         float beta = *address(BETA, position);
         float4 q = convolve(Q, position), k = convolve(K, position), v = convolve(V, position);
         d = a.decay_bound * sigmoid4(rate * d);
-        chunk.q[slot][lane_id()] = rsqrtf((lanes_sum(dot_onto(q, q, 0)) + 1e-6F) * W) * q;
-        chunk.k[slot][lane_id()] = rsqrtf(lanes_sum(dot_onto(k, k, 0)) + 1e-6F) * k;
+        chunk.q[slot][lane_id()] = rsqrtf((lanes_sum(add_dot(q, q, 0)) + 1e-6F) * W) * q;
+        chunk.k[slot][lane_id()] = rsqrtf(lanes_sum(add_dot(k, k, 0)) + 1e-6F) * k;
         chunk.v[slot][lane_id()] = v;
         chunk.decay[slot][lane_id()] = {__expf(d.x), __expf(d.y), __expf(d.z), __expf(d.w)};
         if (lane_id() == 0)
@@ -90,7 +85,7 @@ struct Positions {
     DEVICE void finish(const Chunk &chunk, int slot, int position) const
     {
         float4 gate = load4(address(GATE, position)), o = chunk.v[slot][lane_id()];
-        o = rsqrtf(lanes_sum(dot_onto(o, o, 0)) / W + a.norm.eps) * o;
+        o = rsqrtf(lanes_sum(add_dot(o, o, 0)) / W + a.norm.eps) * o;
         store4(a.out, step_row(position), column(GATE),
                o * load4(a.norm.weight + 4 * lane_id()) * sigmoid4(gate));
     }
@@ -153,7 +148,7 @@ struct Memory {
 #pragma unroll
             for (int c = 0; c < 4; c++) {
                 m[c][quad] = m[c][quad] * decay;
-                deltas[c] = dot_onto(m[c][quad], k[quad], deltas[c]);
+                deltas[c] = add_dot(m[c][quad], k[quad], deltas[c]);
             }
         }
 #pragma unroll
@@ -166,7 +161,7 @@ struct Memory {
             for (int c = 0; c < 4; c++) {
                 m[c][quad] =
                     multiply_add(k[quad], {deltas[c], deltas[c], deltas[c], deltas[c]}, m[c][quad]);
-                results[c] = dot_onto(m[c][quad], q, results[c]);
+                results[c] = add_dot(m[c][quad], q, results[c]);
             }
         }
         float result = quad_sums(results);

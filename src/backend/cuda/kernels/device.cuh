@@ -123,6 +123,12 @@ DEVICE float dot(float4 a, float4 b)
     return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
 }
 
+/* Spelled out, so that it rounds alike wherever it is inlined. */
+DEVICE float add_dot(float4 a, float4 b, float sum)
+{
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
 DEVICE float sum_of_squares(float4 v)
 {
     return dot(v, v);
@@ -207,13 +213,17 @@ DEVICE float4 load4(const float *address)
     return at<float4>(address);
 }
 
-DEVICE void store1(const device_rows &to, size_t row, int column, float v)
+DEVICE void store_at(const device_rows &to, size_t index, float v)
 {
-    size_t index = row * to.width + column_place(to.format, column);
     if (to.format == ROWS_F32)
         at<float>(to.data, index) = v;
     else
         at<half>(to.data, index) = __float2half(v);
+}
+
+DEVICE void store1(const device_rows &to, size_t row, int column, float v)
+{
+    store_at(to, row * to.width + column_place(to.format, column), v);
 }
 
 DEVICE void store2(const device_rows &to, size_t row, int column, float2 v)

@@ -2,31 +2,52 @@
  * and its share of the columns, and goes from expert to expert, for one or two rows each, without
  * letting its ring run dry. The block stages each pass's input rows in shared memory once. */
 #include "integer_tiles.cuh"
+#include "router.cuh"
 #include "warp_share.cuh"
 
 constexpr int ROWS = VECTOR_BATCH_ROWS;
-/* One large block on each multiprocessor needs only one table. The 4-bit integer forms need more
- * registers than the largest leaves. */
-template <typename Type>
-constexpr int MOST_WARPS = Type::TILE_BYTES == MXFP4::TILE_BYTES ? 16 : MOST_EXPERT_WARPS;
 constexpr int MOST_SPLITS = 4;
 constexpr int MOST_PASSES = 32; /* of a block: each lane holds one */
 static_assert(ROWS == 2 && DECODE_ROWS * MAX_EXPERTS_USED <= 256, "a pass is packed in a word");
 
 /* All of a block's passes come with one round of loads. Any later load would queue behind the
- * weights for microseconds. */
+ * weights for microseconds. One warp makes them, since all blocks ask L2 for the same few lines. */
 class Passes
 {
   public:
-    DEVICE explicit Passes(const expert_lists &lists)
+    /* Warp 0 gives its lanes' passes. Has a barrier. */
+    DEVICE explicit Passes(uint32_t own)
     {
-        int index = blockIdx.y + lane_id() * gridDim.y;
-        int safe_index = min(index, lists.most_batches - 1);
+        __shared__ uint32_t passes[MOST_PASSES];
+        if (warp_id() == 0)
+            passes[lane_id()] = own;
+        __syncthreads();
+        packed = passes[lane_id()];
+        count = __popc(__ballot_sync(ALL_LANES, packed != NONE));
+    }
+
+    static DEVICE uint32_t listed(const expert_lists &lists)
+    {
+        int safe_index = min(own_index(), lists.most_batches - 1);
         int2 batch = __ldcg(reinterpret_cast<const int2 *>(lists.batches) + safe_index);
         int2 choices = __ldcg(reinterpret_cast<const int2 *>(lists.choices) + safe_index);
-        count = __popc(__ballot_sync(ALL_LANES, index < __ldcg(lists.n_batches)));
-        packed = (unsigned)batch.x << 17 |
-                 (batch.y > 1 ? 1 << 16 | choices.y << 8 : choices.x << 8) | choices.x;
+        uint32_t pass = (unsigned)batch.x << 17 |
+                        (batch.y > 1 ? 1 << 16 | choices.y << 8 : choices.x << 8) | choices.x;
+        return own_index() < __ldcg(lists.n_batches) ? pass : NONE;
+    }
+
+    /* Routing one row again in every block is faster than a kernel for it. */
+    template <int PER_LANE>
+    static DEVICE uint32_t routed(const matmul_args &a, const DependentLaunch &launch)
+    {
+        Router<PER_LANE> router(a.router, a.header.rows);
+        if (!a.lists_settled)
+            launch.begin();
+        Choice choice = router.choose(0);
+        if (!a.lists_settled && (blockIdx.x | blockIdx.y) == 0)
+            store_choice(a.router, 0, choice);
+        int expert = __shfl_sync(ALL_LANES, choice.expert, own_index() % 32);
+        return own_index() < a.router.n_used ? expert << 17 | 0x101 * own_index() : NONE;
     }
 
     DEVICE int expert(int pass) const
@@ -47,6 +68,13 @@ class Passes
     int count;
 
   private:
+    static constexpr uint32_t NONE = 1; /* a pass of one row has its choice twice */
+
+    static DEVICE int own_index()
+    {
+        return blockIdx.y + lane_id() * gridDim.y;
+    }
+
     uint32_t packed;
 };
 
@@ -220,6 +248,16 @@ class InputRows
     uint4 early = {};
 };
 
+/* The step's one row, by all warps but the one that routes. */
+template <typename Type>
+DEVICE void stage_only_row(const matmul_args &a, int index, StagedTile *tiles)
+{
+#pragma unroll 1
+    for (int i = index; i < a.n_tiles; i += blockDim.x / 32 - 1)
+        tiles[ROWS * i].scale =
+            Product<Type>::stage(at<uint4>(a.in.data, 32 * i + lane_id()), tiles[ROWS * i].values);
+}
+
 using WarpSums = float[ROWS][PAIR_ROWS];
 
 template <typename Type, int N_ROWS>
@@ -235,8 +273,10 @@ DEVICE void multiply(WeightRing<Type> &ring, ExpertStrips<Type> &strips, const S
         sums[row][lane_id() % 4 * 8 + lane_id() / 4] = product.total(row);
 }
 
-template <typename Type>
-static __global__ void __launch_bounds__(32 * MOST_WARPS<Type>, 1)
+/* The kernel that ROUTES has one row. Its bound on threads holds it to 80 registers, so that the
+ * next fits beside it. */
+template <typename Type, bool ROUTES>
+static __global__ void __launch_bounds__(ROUTES ? 768 : 32 * MOST_EXPERT_WARPS, 1)
     expert_matvec(KERNEL_ARGS(matmul_args) a)
 {
     StagedTile *staged =
@@ -246,11 +286,20 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS<Type>, 1)
     WarpShare share(a);
     WeightRing<Type> ring(share.warp, a, &at<uint8_t>(sums + blockDim.x / 32));
     fill_table<Product<Type>>(dynamic_shared());
-    if (!a.lists_settled)
+    bool has_one_input = ROUTES && !a.lists_settled;
+    uint32_t own = 0;
+    if (ROUTES && share.warp == 0)
+        own =
+            a.router.n_experts > 256 ? Passes::routed<16>(a, launch) : Passes::routed<8>(a, launch);
+    else if (!a.lists_settled)
         launch.begin();
-    Passes passes(a.lists);
+    if (!ROUTES && share.warp == 0)
+        own = Passes::listed(a.lists);
+    if (has_one_input && share.warp > 0)
+        stage_only_row<Type>(a, share.warp - 1, staged);
+    Passes passes(own);
     InputRows<Type> input(a, passes, share.warp);
-    if (!a.lists_settled)
+    if (!ROUTES && !a.lists_settled)
         input.load_first(0);
     ExpertStrips<Type> strips = {passes, share.strips<Type>(), a.expert_bytes};
     ring.start(strips);
@@ -261,17 +310,18 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS<Type>, 1)
 
 #pragma unroll 1
     for (int pass = 0; pass < passes.count; pass++) {
-        int n_rows = passes.n_rows(pass);
+        int n_rows = ROUTES ? 1 : passes.n_rows(pass);
         float lane_scale = scale_of_row(a, passes.choice(pass, lane_id() % ROWS));
-        input.stage(pass, staged);
-        input.load_first(pass + 1);
+        if (!has_one_input) {
+            input.stage(pass, staged);
+            input.load_first(pass + 1);
+        }
         __syncthreads();
-        const StagedTile *own = staged + ROWS * share.first_tile;
+        const StagedTile *tiles = staged + ROWS * share.first_tile;
         if (n_rows > 1)
-            multiply<Type, 2>(ring, strips, own, share.n_tiles, sums[share.warp]);
+            multiply<Type, 2>(ring, strips, tiles, share.n_tiles, sums[share.warp]);
         else
-            multiply<Type, 1>(ring, strips, own, share.n_tiles, sums[share.warp]);
-        __syncthreads();
+            multiply<Type, 1>(ring, strips, tiles, share.n_tiles, sums[share.warp]);
         share.write_out((share.split - pass) & (a.n_splits - 1), n_rows,
                         passes.choice(pass, lane_id() % ROWS), lane_scale,
                         [&](int warp, int row) { return sums[warp][row]; });
@@ -319,9 +369,9 @@ kernel_launch expert_matvec_kernel(matmul_args *a, int, const gpu_traits *gpu)
         while (a->n_stages > 2 && MATMUL_WARPS * warp_bytes() > room)
             a->n_stages--;
         a->ring_bytes = a->n_stages * WeightRing<Type>::STAGE_BYTES;
-        int most_warps = MAX_OF(MIN_OF(room / warp_bytes(), MOST_WARPS<Type>), MOST_SPLITS);
+        int most_warps = MAX_OF(MIN_OF(room / warp_bytes(), MOST_EXPERT_WARPS), MOST_SPLITS);
         dim3 grid = choose_grid(a, most_warps, gpu, &n_warps);
-        return launch_of(expert_matvec<Type>, grid, 32 * n_warps,
-                         fixed_bytes + n_warps * warp_bytes());
+        return launch_of(a->router.scores ? expert_matvec<Type, true> : expert_matvec<Type, false>,
+                         grid, 32 * n_warps, fixed_bytes + n_warps * warp_bytes());
     });
 }

@@ -48,80 +48,77 @@ DEVICE void update_streams(const hc_update_args &a, size_t row, int column, floa
         at<float4>(a.updated + index + j * a.width) = x[j] = next[j];
 }
 
-/* A block takes up to 8 rows and a chunk of columns; lane 4g + t takes row g. */
+DEVICE void prefetch_row(const hc_update_args &a, size_t row, int column)
+{
+    int t = lane_id() % 4;
+    prefetch_to_l2(a.streams + (row * HC_STREAMS + t) * a.width + column);
+    if (a.mix && a.branch.y && t == 0)
+        prefetch_to_l2(a.branch.y + row * a.width + column);
+    if (a.mix && t < 2 && warp_id() == 0)
+        prefetch_to_l2(a.mix + row * HC_MIX_WIDTH + t * (HC_MIX_WIDTH - 1));
+    for (int k = t; k < a.branch.n_used; k += 4)
+        prefetch_to_l2(a.branch.choices + (row * a.branch.n_used + k) * a.width + column);
+}
+
+/* A block keeps a chunk of fn's columns in registers, and takes up to 8 rows at a time; lane 4g + t
+ * takes row g. */
 static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2)
     hc_update(KERNEL_ARGS(hc_update_args) a)
 {
     __shared__ __align__(8) float warp_sums[UPDATE_WARPS][UPDATE_ROWS][HC_SUM_WIDTH];
     DependentLaunch launch(a.header);
     int g = lane_id() / 4, t = lane_id() % 4;
-    int first_row = blockIdx.y * a.block_rows;
-    int n_rows = min(*a.header.count - first_row, a.block_rows);
-    int column = blockIdx.x * a.chunk_columns + 16 * warp_id() + 4 * t;
-    int end = min(a.width, (blockIdx.x + 1) * a.chunk_columns);
+    int count = *a.header.count, stride = gridDim.y * a.block_rows;
+    int column = blockIdx.x * HC_CHUNK_COLUMNS + 16 * warp_id() + 4 * t;
     uint2 weights[HC_STREAMS][FN_ROWS / 8];
-    auto load_weights = [&] {
 #pragma unroll
-        for (int i = 0; i < HC_STREAMS * FN_ROWS / 8; i++) {
-            int fn_row = min(i / HC_STREAMS * 8 + g, a.n_fn_rows - 1);
-            weights[i % HC_STREAMS][i / HC_STREAMS] =
-                at<uint2>(a.fn + (fn_row * HC_STREAMS + i % HC_STREAMS) * a.width + column);
-        }
-    };
-    if (a.fn && n_rows > 0)
-        load_weights();
-    /* A short prefill step has too few blocks to hide DRAM's latency in its later rounds. */
-    for (int i = threadIdx.x; a.fn && blockIdx.y == 0 && i < a.n_fn_rows * HC_STREAMS;
-         i += blockDim.x)
-        for (int later = blockIdx.x * a.chunk_columns + 16 * UPDATE_WARPS; later < end;
-             later += PREFETCH_BYTES / 2)
-            prefetch_to_l2(a.fn + i * a.width + later);
+    for (int i = 0; i < HC_STREAMS * FN_ROWS / 8 && a.fn; i++) {
+        int fn_row = min(i / HC_STREAMS * 8 + g, a.n_fn_rows - 1);
+        weights[i % HC_STREAMS][i / HC_STREAMS] =
+            at<uint2>(a.fn + (fn_row * HC_STREAMS + i % HC_STREAMS) * a.width + column);
+    }
     launch.begin();
-    if (n_rows <= 0)
-        return;
 
-    float sums[FN_ROWS / 8][4] = {}, dots[DOTS] = {};
-    for (;;) {
+#pragma unroll 1
+    for (int first_row = blockIdx.y * a.block_rows; first_row < count; first_row += stride) {
+        int n_rows = min(count - first_row, a.block_rows);
+        if (first_row + stride + g < count)
+            prefetch_row(a, first_row + stride + g, column);
         float4 x[HC_STREAMS] = {};
         if (g < n_rows)
             update_streams(a, first_row + g, column, x);
+        if (!a.fn)
+            continue;
+        /* TF32 and not half floats, because the streams are not normalised and may be large. */
+        float sums[FN_ROWS / 8][4] = {};
 #pragma unroll
-        for (int i = 0; i < DOTS; i++)
-            dots[i] += dot(x[left_stream(i)], x[right_stream(i)]);
-            /* TF32 and not half floats, because the streams are not normalised and may be large. */
-#pragma unroll
-        for (int i = 0; i < HC_STREAMS && a.fn; i++)
+        for (int i = 0; i < HC_STREAMS; i++)
 #pragma unroll
             for (int n = 0; n < FN_ROWS / 8; n++) {
                 mma_tf32(sums[n], {x[i].x, x[i].y}, to_floats(weights[i][n].x));
                 mma_tf32(sums[n], {x[i].z, x[i].w}, to_floats(weights[i][n].y));
             }
-        column += 16 * UPDATE_WARPS;
-        if (column >= end)
-            break;
-        if (a.fn)
-            load_weights();
-    }
-    if (!a.fn)
-        return;
-
+        if (first_row >= stride)
+            __syncthreads();
 #pragma unroll
-    for (int n = 0; n < FN_ROWS / 8; n++)
-        at<float2>(warp_sums[warp_id()][g], 4 * n + t) = {sums[n][0], sums[n][1]};
+        for (int n = 0; n < FN_ROWS / 8; n++)
+            at<float2>(warp_sums[warp_id()][g], 4 * n + t) = {sums[n][0], sums[n][1]};
 #pragma unroll
-    for (int i = 0; i < DOTS; i++) {
-        float sum = lanes_sum<4>(dots[i]);
-        if (t == 0)
-            warp_sums[warp_id()][g][FN_ROWS + i] = sum;
-    }
-    __syncthreads();
-    for (int i = threadIdx.x; i < n_rows * (FN_ROWS + DOTS); i += 32 * UPDATE_WARPS) {
-        int row = i / (FN_ROWS + DOTS), index = i % (FN_ROWS + DOTS);
-        float sum = 0;
+        for (int i = 0; i < DOTS; i++) {
+            float sum = lanes_sum<4>(dot(x[left_stream(i)], x[right_stream(i)]));
+            if (t == 0)
+                warp_sums[warp_id()][g][FN_ROWS + i] = sum;
+        }
+        __syncthreads();
+        for (int i = threadIdx.x; i < n_rows * (FN_ROWS + DOTS); i += 32 * UPDATE_WARPS) {
+            int row = i / (FN_ROWS + DOTS), index = i % (FN_ROWS + DOTS);
+            float sum = 0;
 #pragma unroll
-        for (int warp = 0; warp < UPDATE_WARPS; warp++)
-            sum += warp_sums[warp][row][index];
-        a.sums[((size_t)(first_row + row) * gridDim.x + blockIdx.x) * HC_SUM_WIDTH + index] = sum;
+            for (int warp = 0; warp < UPDATE_WARPS; warp++)
+                sum += warp_sums[warp][row][index];
+            a.sums[((size_t)(first_row + row) * gridDim.x + blockIdx.x) * HC_SUM_WIDTH + index] =
+                sum;
+        }
     }
 }
 
@@ -256,10 +253,13 @@ static __global__ void __launch_bounds__(MIX_THREADS) hc_mix(KERNEL_ARGS(hc_mix_
                        norm_weights[i]);
 }
 
-kernel_launch hc_update_kernel(const hc_update_args *a, int max_rows)
+kernel_launch hc_update_kernel(hc_update_args *a, int max_rows, const gpu_traits *gpu)
 {
-    dim3 grid(DIV_UP(a->width, a->chunk_columns), DIV_UP(max_rows, a->block_rows));
-    return launch_of(hc_update, grid, 32 * UPDATE_WARPS);
+    int n_chunks = a->width / HC_CHUNK_COLUMNS;
+    int n_down = MAX_OF(2 * gpu->n_multiprocessors / n_chunks, 1);
+    a->block_rows = max_rows > 2 * DECODE_ROWS ? UPDATE_ROWS : UPDATE_ROWS / 2;
+    return launch_of(hc_update, dim3(n_chunks, MIN_OF(DIV_UP(max_rows, a->block_rows), n_down)),
+                     32 * UPDATE_WARPS);
 }
 
 kernel_launch hc_mix_kernel(const hc_mix_args *a, int max_rows)

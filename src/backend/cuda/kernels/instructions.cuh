@@ -136,6 +136,14 @@ DEVICE uint4 load_here(const uint4 *address)
 #endif
 }
 
+/* The compiler moves no use of `x` across this. */
+DEVICE void pin_register([[maybe_unused]] float &x)
+{
+#ifdef HAS_PTX
+    asm volatile("" : "+f"(x)::"memory");
+#endif
+}
+
 /* L2 fetches two sectors at a time. */
 constexpr int PREFETCH_BYTES = 64;
 

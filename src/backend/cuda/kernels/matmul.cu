@@ -13,34 +13,69 @@ constexpr int EARLY_ROWS = PORTABLE ? PANEL_ROWS / 2 : 0;
 /* Blocks that run at the same time cover this many passes, so both operands stay in L2. */
 constexpr int PASSES_TOGETHER = 8;
 
-/* Neighbouring threads write neighbouring places, whichever columns those hold. */
-DEVICE void write_out(int n_rows, const Unit &unit, const int *out_rows, const float *scales,
-                      const float *sums)
+/* What a block has to write, with its sums as [row][SUM_STRIDE]. */
+struct Results {
+    const float *sums, *scales;
+    const int *out_rows;
+    int n_rows;
+};
+
+/* Sixteen threads write a slab of a row. Each has a pair of each block, and in ROWS_MATRIX those
+ * are neighbours. Several rows are loaded before any is stored, which the compiler may not do. */
+template <bool IS_GATED, rows_format FORMAT>
+DEVICE void write_slabs(const matmul_args &a, const Unit &unit, Results r)
 {
+    constexpr int SLABS = IS_GATED ? 1 : 2, STRIDE = MATMUL_THREADS / 16 / SLABS, BATCH = 2 * SLABS;
+    int piece = threadIdx.x % 16, slab = threadIdx.x / 16 % SLABS * SLAB_COLUMNS;
     const device_rows out = unit.part.out;
-    int n_pairs = unit.part.up_tiles ? HALF_ROWS / 2 : HALF_ROWS;
-    int pair = threadIdx.x & (n_pairs - 1);
-    int offset =
-        out.format == ROWS_MATRIX ? pair / 64 * 128 + pair % 4 * 32 + pair % 64 / 4 * 2 : 2 * pair;
-    int column = unit.first + offset;
-    if (column >= unit.end)
-        return;
-#pragma unroll 4
-    for (int row = threadIdx.x / n_pairs; row < n_rows; row += MATMUL_THREADS / n_pairs) {
-        const float *from = sums + row * SUM_STRIDE + offset;
-        float2 sum = at<float2>(from);
-        float2 second = unit.part.up_tiles ? at<float2>(from + HALF_ROWS) : float2{};
-        int out_row = out_rows[row];
-        float first = scales[row] * unit.finish(out_row, column, sum.x, second.x);
-        if (out.width % 2 == 0) {
-            store2(out, out_row, column,
-                   {first, scales[row] * unit.finish(out_row, column + 1, sum.y, second.y)});
-        } else { /* only plain products have odd widths */
-            store1(out, out_row, column, first);
-            if (column + 1 < unit.end)
-                store1(out, out_row, column + 1, scales[row] * sum.y);
+#pragma unroll 1
+    for (int first = threadIdx.x / 16 / SLABS; first < r.n_rows; first += BATCH * STRIDE) {
+        float2 v[BATCH][4];
+        size_t starts[BATCH];
+#pragma unroll
+        for (int i = 0; i < 4 * BATCH; i++) {
+            int row = min(first + i / 4 * STRIDE, r.n_rows - 1);
+            const float *from = r.sums + row * SUM_STRIDE + slab + i % 4 * 32 + 2 * piece;
+            float2 sum = at<float2>(from), up = IS_GATED ? at<float2>(from + HALF_ROWS) : float2{};
+            if (IS_GATED)
+                sum = {swiglu(sum.x, up.x, a.limit), swiglu(sum.y, up.y, a.limit)};
+            v[i / 4][i % 4] = {r.scales[row] * sum.x, r.scales[row] * sum.y};
+            starts[i / 4] = (size_t)r.out_rows[row] * out.width + unit.first + slab;
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH && first + i * STRIDE < r.n_rows; i++) {
+            if (FORMAT == ROWS_MATRIX)
+                at<uint4>(out.data, starts[i] / 8 + piece) = {
+                    to_halves(v[i][0]), to_halves(v[i][1]), to_halves(v[i][2]), to_halves(v[i][3])};
+#pragma unroll
+            for (int block = 0; block < 4 && FORMAT == ROWS_F32; block++)
+                at<float2>(out.data, starts[i] / 2 + 16 * block + piece) = v[i][block];
         }
     }
+}
+
+DEVICE void write_out(const matmul_args &a, const Unit &unit, Results r)
+{
+    const device_rows out = unit.part.out;
+    bool is_gated = unit.part.up_tiles, is_matrix = out.format == ROWS_MATRIX;
+    int n_columns = unit.end - unit.first;
+    bool is_usual = n_columns == (is_gated ? HALF_ROWS : 2 * HALF_ROWS) && out.width % 2 == 0 &&
+                    !a.gate_product && out.format != ROWS_VECTOR;
+    if (is_usual && is_gated)
+        is_matrix ? write_slabs<true, ROWS_MATRIX>(a, unit, r)
+                  : write_slabs<true, ROWS_F32>(a, unit, r);
+    else if (is_usual)
+        is_matrix ? write_slabs<false, ROWS_MATRIX>(a, unit, r)
+                  : write_slabs<false, ROWS_F32>(a, unit, r);
+#pragma unroll 1
+    for (int row = warp_id(); !is_usual && row < r.n_rows; row += MATMUL_WARPS)
+#pragma unroll 2
+        for (int i = lane_id(); i < n_columns; i += 32) {
+            const float *sum = r.sums + row * SUM_STRIDE + i;
+            float result =
+                unit.finish(r.out_rows[row], unit.first + i, *sum, is_gated ? sum[HALF_ROWS] : 0);
+            store1(out, r.out_rows[row], unit.first + i, r.scales[row] * result);
+        }
 }
 
 /* Leaves the sums in `shared`, as [row][SUM_STRIDE], and calls write_early() for the early ones. */
@@ -156,7 +191,7 @@ DEVICE void multiply_block(const matmul_args &a)
     uint8_t *shared = align_panels(dynamic_shared());
     const float *sums = reinterpret_cast<float *>(shared);
     auto write_early = [&] {
-        write_out(min(pass.n_rows, EARLY_ROWS), unit, out_rows, scales, sums);
+        write_out(a, unit, {sums, scales, out_rows, min(pass.n_rows, EARLY_ROWS)});
     };
     if constexpr (!WGMMA)
         multiply<Type, WarpProducts<PANEL_ROWS>>(a, pass, unit, in_rows, shared, write_early);
@@ -167,7 +202,8 @@ DEVICE void multiply_block(const matmul_args &a)
     else
         multiply<Type, WarpgroupProducts<64>>(a, pass, unit, in_rows, shared, write_early);
     __syncthreads();
-    write_out(pass.n_rows - EARLY_ROWS, unit, out_rows + EARLY_ROWS, scales + EARLY_ROWS, sums);
+    write_out(a, unit,
+              {sums, scales + EARLY_ROWS, out_rows + EARLY_ROWS, pass.n_rows - EARLY_ROWS});
 }
 
 template <typename Type, bool WGMMA>

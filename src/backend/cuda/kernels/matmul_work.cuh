@@ -5,7 +5,7 @@
 
 constexpr int MATMUL_WARPS = 8;
 constexpr int MATMUL_THREADS = 32 * MATMUL_WARPS;
-constexpr int MOST_EXPERT_WARPS = 24;
+constexpr int MOST_EXPERT_WARPS = 16;
 
 /* A run of the step's rows, or of the choices of one expert. It may be empty. */
 struct Pass {

@@ -49,10 +49,54 @@ struct WarpProducts : Panel<ROWS> {
     {
     }
 
+    template <int USED_ROWS = ROWS>
     static DEVICE void multiply(PanelSums<ROWS> &first, PanelSums<ROWS> &second,
                                 const Fragments a[2], uint32_t panel, int quarter);
     static DEVICE void settle(PanelSums<ROWS> &sums);
 };
+
+#ifdef HAS_WGMMA
+#define EIGHT_SUMS(i)                                                                              \
+    "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), "+f"(s[i + 4]), "+f"(s[i + 5]),    \
+        "+f"(s[i + 6]), "+f"(s[i + 7])
+#define SUMS_16 EIGHT_SUMS(0), EIGHT_SUMS(8)
+#define SUMS_32 SUMS_16, EIGHT_SUMS(16), EIGHT_SUMS(24)
+#define SUMS_48 SUMS_32, EIGHT_SUMS(32), EIGHT_SUMS(40)
+#define SUMS_64 SUMS_48, EIGHT_SUMS(48), EIGHT_SUMS(56)
+#define PLACES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define PLACES_32 PLACES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define PLACES_48 PLACES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define PLACES_64 PLACES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WGMMA(rows, n, others)                                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.f16.f16 {" PLACES_##n          \
+                 "}, " others ";"                                                                  \
+                 : SUMS_##n                                                                        \
+                 : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(descriptor),                    \
+                   "n"(HALF_BYTES > 0 ? 1 : 0))
+
+/* As mma() for N columns, which are rows of a panel. With HALF_BYTES, the distance between a
+ * panel's halves, its rows are summed over instead. */
+template <int N, int HALF_BYTES = 0>
+DEVICE void wgmma(float *s, const uint32_t w[4], uint32_t panel, int offset)
+{
+    /* 128-byte swizzle, and 1024 bytes from one group of 8 rows to the next. */
+    constexpr uint64_t LAYOUT = 1ULL << 62 | 64ULL << 32 | MAX_OF(HALF_BYTES / 16, 1) << 16;
+    uint64_t descriptor = LAYOUT + (((panel & 0x3ffff) >> 4) + offset / 16);
+    if constexpr (N == 32)
+        WGMMA(32, 16, "{%16,%17,%18,%19}, %20, 1, 1, 1, %21");
+    else if constexpr (N == 64)
+        WGMMA(64, 32, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37");
+    else if constexpr (N == 96)
+        WGMMA(96, 48, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53");
+    else
+        WGMMA(128, 64, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69");
+}
+#else
+template <int N, int HALF_BYTES = 0>
+DEVICE void wgmma(float *, const uint32_t *, uint32_t, int)
+{
+}
+#endif
 
 /* Asynchronous products by four neighbouring warps together. */
 template <int ROWS>
@@ -84,44 +128,18 @@ struct WarpgroupProducts : Panel<ROWS> {
         asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_PENDING) : "memory");
     }
 
-#define EIGHT_SUMS(i)                                                                              \
-    "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), "+f"(s[i + 4]), "+f"(s[i + 5]),    \
-        "+f"(s[i + 6]), "+f"(s[i + 7])
-#define SUMS_32 EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)
-#define SUMS_48 SUMS_32, EIGHT_SUMS(32), EIGHT_SUMS(40)
-#define SUMS_64 SUMS_48, EIGHT_SUMS(48), EIGHT_SUMS(56)
-#define PLACES_32                                                                                  \
-    "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"                                       \
-    "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define PLACES_48 PLACES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define PLACES_64 PLACES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WGMMA(rows, n, others)                                                                     \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.f16.f16 {" PLACES_##n          \
-                 "}, " others ", 1, 1, 1, 0;"                                                      \
-                 : SUMS_##n                                                                        \
-                 : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(LAYOUT + start))
-
     /* Keeps the compiler from reading the sums before the wait that precedes this. */
     static DEVICE void settle(PanelSums<ROWS> &sums)
     {
 #pragma unroll
         for (float &sum : sums.values)
-            asm volatile("" : "+f"(sum)::"memory");
+            pin_register(sum);
     }
 
     static DEVICE void multiply(PanelSums<ROWS> &sums, const uint32_t w[4], uint32_t panel,
                                 int step)
     {
-        /* 128-byte swizzle, and 1024 bytes from one group of 8 rows to the next. */
-        constexpr uint64_t LAYOUT = 1ULL << 62 | 64ULL << 32 | 1ULL << 16;
-        float *s = sums.values;
-        uint32_t start = ((panel & 0x3ffff) >> 4) + Panel<ROWS>::offset(0, 2 * step) / 16;
-        if constexpr (ROWS == 64)
-            WGMMA(64, 32, "{%32,%33,%34,%35}, %36");
-        else if constexpr (ROWS == 96)
-            WGMMA(96, 48, "{%48,%49,%50,%51}, %52");
-        else
-            WGMMA(128, 64, "{%64,%65,%66,%67}, %68");
+        wgmma<ROWS>(sums.values, w, panel, Panel<ROWS>::offset(0, 2 * step));
     }
 
     static DEVICE void multiply(PanelSums<ROWS> &first, PanelSums<ROWS> &second,
@@ -139,6 +157,7 @@ struct WarpgroupProducts : Panel<ROWS> {
 /* WMMA takes the panel's rows on the left, straight from shared memory, and in an order that leaves
  * in each lane the sums of two lanes of mma(). The weights change lanes once for all rows. */
 template <int ROWS>
+template <int USED_ROWS>
 DEVICE void WarpProducts<ROWS>::multiply(PanelSums<ROWS> &first, PanelSums<ROWS> &second,
                                          const Fragments a[2], uint32_t panel, int quarter)
 {
@@ -201,12 +220,13 @@ DEVICE void WarpProducts<ROWS>::settle(PanelSums<ROWS> &)
 }
 
 template <int ROWS>
+template <int USED_ROWS>
 DEVICE void WarpProducts<ROWS>::multiply(PanelSums<ROWS> &first, PanelSums<ROWS> &second,
                                          const Fragments a[2], uint32_t panel, int quarter)
 {
     uint32_t address = panel + Panel<ROWS>::offset(lane_id() % 8, 4 * quarter + lane_id() / 8);
 #pragma unroll
-    for (int n = 0; n < ROWS / 8; n++) {
+    for (int n = 0; n < USED_ROWS / 8; n++) {
         uint4 b = load_matrices(address + 1024 * n);
         mma(first.values + 4 * n, a[0].steps[0], b.x, b.y);
         mma(second.values + 4 * n, a[1].steps[0], b.x, b.y);

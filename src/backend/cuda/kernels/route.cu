@@ -1,78 +1,9 @@
 /* Chooses each row's experts, and sorts the choices by expert so that each is read once. */
-#include "device.cuh"
+#include "router.cuh"
 
 constexpr int THREADS = MAX_EXPERTS;
 constexpr int BLOCK_ROWS = THREADS / 32;
 static_assert(BLOCK_ROWS >= DECODE_ROWS, "one block chooses for a whole decode step");
-
-DEVICE float affinity(const route_args &a, float score)
-{
-    return a.sigmoid ? 1 / (1 + expf(-score)) : sqrtf(score > 20 ? score : log1pf(expf(score)));
-}
-
-/* Lane k returns the k-th best expert, and its affinity. Each lane ranks PER_LANE experts. */
-template <int PER_LANE>
-DEVICE int best_experts(const route_args &a, const float *scores, const float bias[PER_LANE],
-                        float *weight)
-{
-    float affinities[PER_LANE];
-    uint32_t keys[PER_LANE];
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++)
-        affinities[i] = scores[min(32 * i + lane_id(), a.n_experts - 1)];
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++) {
-        affinities[i] = affinity(a, affinities[i]);
-        keys[i] = 32 * i + lane_id() < a.n_experts ? max(sort_key(affinities[i] + bias[i]), 1U) : 0;
-    }
-    int mine = 0;
-    for (int k = 0; k < a.lists.n_used; k++) {
-        uint32_t key = 0;
-        int expert = 0;
-        float chosen = 0;
-#pragma unroll
-        for (int i = 0; i < PER_LANE; i++)
-            if (keys[i] > key) {
-                key = keys[i];
-                expert = 32 * i + lane_id();
-                chosen = affinities[i];
-            }
-        bool is_best = key == __reduce_max_sync(ALL_LANES, key);
-        expert = __reduce_min_sync(ALL_LANES, is_best ? expert : MAX_EXPERTS);
-        chosen = __shfl_sync(ALL_LANES, chosen, expert % 32);
-#pragma unroll
-        for (int i = 0; i < PER_LANE; i++)
-            keys[i] = 32 * i + lane_id() == expert ? 0 : keys[i];
-        if (lane_id() == k) {
-            mine = expert;
-            *weight = chosen;
-        }
-    }
-    return mine;
-}
-
-/* By a warp. Lane k returns the k-th choice. */
-template <int PER_LANE>
-DEVICE int choose(const route_args &a, int row, const float bias[PER_LANE])
-{
-    const float *scores = a.scores + (size_t)row * a.n_experts;
-    int n_used = a.lists.n_used;
-    bool used = lane_id() < n_used;
-    int expert = 0;
-    float weight = 0;
-    if (!a.table) {
-        expert = best_experts<PER_LANE>(a, scores, bias, &weight);
-    } else if (used) {
-        expert = a.table[a.header.rows[row].token * n_used + lane_id()];
-        weight = affinity(a, scores[expert]);
-    }
-    weight = a.scale * weight / (lanes_sum<MAX_EXPERTS_USED>(weight) + 1e-20F);
-    if (used) {
-        a.ids[row * n_used + lane_id()] = expert;
-        a.weights[row * n_used + lane_id()] = weight;
-    }
-    return expert;
-}
 
 /* Each thread has the count of one expert. Returns where its choices start. */
 DEVICE int make_batches(const route_args &a, int expert, int count)
@@ -115,16 +46,16 @@ static __global__ void sort_choices(KERNEL_ARGS(route_args) a)
     launch.begin();
 #pragma unroll 8
     for (int choice = threadIdx.x; choice < n_choices; choice += THREADS) {
-        int expert = a.ids[choice] - a.first_expert;
-        if (expert >= 0 && expert < a.n_experts)
+        int expert = a.router.ids[choice] - a.first_expert;
+        if (expert >= 0 && expert < a.router.n_experts)
             atomicAdd(&counts[bin_of<ARE_MANY>(experts, expert)], 1);
     }
     __syncthreads();
     counts[threadIdx.x] = make_batches(a, experts[threadIdx.x], counts[threadIdx.x]);
     __syncthreads();
     for (int choice = threadIdx.x; choice < n_choices; choice += THREADS) {
-        int expert = a.ids[choice] - a.first_expert;
-        if (expert >= 0 && expert < a.n_experts)
+        int expert = a.router.ids[choice] - a.first_expert;
+        if (expert >= 0 && expert < a.router.n_experts)
             a.lists.choices[atomicAdd(&counts[bin_of<ARE_MANY>(experts, expert)], 1)] = choice;
     }
 }
@@ -153,31 +84,31 @@ static __global__ void __launch_bounds__(THREADS, 2) route(KERNEL_ARGS(route_arg
     DependentLaunch launch(a.header);
     int row = blockIdx.x * BLOCK_ROWS + warp_id();
     bool wanted = row < *a.header.count;
-    float bias[PER_LANE];
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++)
-        bias[i] = a.bias ? a.bias[min(32 * i + lane_id(), a.n_experts - 1)] : 0;
+    Router<PER_LANE> router(a.router, wanted ? a.header.rows + row : nullptr);
     counts[threadIdx.x] = 0;
     __syncthreads();
     launch.begin();
-    int expert = wanted ? choose<PER_LANE>(a, row, bias) : 0;
+    Choice choice = {};
+    if (wanted)
+        store_choice(a.router, row, choice = router.choose(row));
     if (!a.lists.batch_rows)
         return;
     bool used = wanted && lane_id() < a.lists.n_used;
-    int rank = used ? atomicAdd(&counts[expert], 1) : 0;
+    int rank = used ? atomicAdd(&counts[choice.expert], 1) : 0;
     __syncthreads();
     counts[threadIdx.x] = make_batches(a, threadIdx.x, counts[threadIdx.x]);
     __syncthreads();
     if (used)
-        a.lists.choices[counts[expert] + rank] = row * a.lists.n_used + lane_id();
+        a.lists.choices[counts[choice.expert] + rank] = row * a.lists.n_used + lane_id();
 }
 
 kernel_launch route_kernel(const route_args *a, int max_rows)
 {
-    if (!a->scores)
-        return launch_of(a->n_experts > MAX_EXPERTS ? sort_choices<true> : sort_choices<false>, 1,
-                         THREADS);
-    return launch_of(a->n_experts > 256 ? route<16> : route<8>, DIV_UP(max_rows, BLOCK_ROWS),
+    if (!a->router.scores)
+        return launch_of(a->router.n_experts > MAX_EXPERTS ? sort_choices<true>
+                                                           : sort_choices<false>,
+                         1, THREADS);
+    return launch_of(a->router.n_experts > 256 ? route<16> : route<8>, DIV_UP(max_rows, BLOCK_ROWS),
                      THREADS);
 }
 

@@ -1,5 +1,5 @@
 /* Small kernels that work on whole rows, and the probes of the device. */
-#include "device.cuh"
+#include "norm.cuh"
 
 constexpr int THREADS = 256;
 
@@ -21,11 +21,10 @@ static __global__ void __launch_bounds__(1024) norm_rows(KERNEL_ARGS(norm_args) 
             v = v + load_branch(a.branch, blockIdx.x, width, column);
             at<float4>(a.sum + start + column) = v;
         }
-        /* Spelled out, so that both variants round alike. */
-        squares = fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, fmaf(v.x, v.x, squares))));
+        squares = add_dot(v, v, squares);
     }
     const float *in = (ADDS ? a.sum : a.in) + start;
-    float factor = rsqrtf(block_sum(squares) / width + a.norm.eps);
+    float factor = norm_factor(squares, width, a.norm.eps);
     for (int column = 4 * threadIdx.x; column < width; column += stride) {
         if (column >= stride)
             weight = load4(a.norm.weight + column);
@@ -150,7 +149,7 @@ static __global__ void stream_through(stream_args a)
 kernel_launch norm_kernel(const norm_args *a, int max_rows)
 {
     return launch_of(a->sum ? norm_rows<true> : norm_rows<false>, max_rows,
-                     a->out.width > 8 * THREADS ? 1024 : THREADS);
+                     a->out.width > 8 * NORM_THREADS ? 1024 : NORM_THREADS);
 }
 
 kernel_launch rescale_kernel(const rescale_args *a, int max_rows)

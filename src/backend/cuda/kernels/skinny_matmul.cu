@@ -1,16 +1,93 @@
 /* Skinny GEMM: a prefill step's products for 16 rows at a time, as in a short step or an expert
- * that few rows chose. Few sums leave room for many warps, which hide the weights' latency. The
- * sums are in matmul.cu's order, so the bits do not depend on which of the two runs. */
-#include "matmul_work.cuh"
+ * that few rows chose. The sums are in matmul.cu's order, so the bits do not depend on which of the
+ * two runs. */
 #include "panels.cuh"
 #include "strip_reader.cuh"
+#include "weight_ring.cuh"
+
+#include <type_traits>
 
 using Products = WarpProducts<SKINNY_ROWS>;
-constexpr int STAGES = 4;
+constexpr int STAGES = 3; /* of the input, each a tile wide */
+constexpr int STAGE_BYTES = 2 * Products::BYTES;
 constexpr int FEWEST_WARPS = 2;
 
+/* Narrow types hide their latency by many warps, for which rings would leave no room. */
 template <typename Type>
 constexpr bool IS_NARROW = Type::TILE_BYTES < Q3_K::TILE_BYTES;
+template <typename Type>
+constexpr bool HAS_RING = !PORTABLE && !IS_NARROW<Type>;
+
+/* Both readers call use(strip, 4 * slab + quarter, fragments) for each tile in turn. */
+template <typename Type>
+class RingReader
+{
+  public:
+    DEVICE RingReader(const matmul_args &a, int warp, uint8_t *rings) : ring(warp, a, rings) {}
+
+    DEVICE void open(const matmul_args &a, const uint8_t *first, const uint8_t *second)
+    {
+        strips = {{first, second}, a.n_tiles * (8 / WeightRing<Type>::STAGE_QUARTERS)};
+        ring.start(strips);
+    }
+
+    template <typename Use>
+    DEVICE void read(const matmul_args &, int, const uint4 *table, Use use)
+    {
+        for_fragments(ring, strips, table, use);
+    }
+
+  private:
+    WeightRing<Type> ring;
+    Strips<Type> strips;
+};
+
+template <typename Type>
+class RegisterReader
+{
+  public:
+    DEVICE RegisterReader(const matmul_args &, int, uint8_t *) {}
+
+    DEVICE void open(const matmul_args &a, const uint8_t *first, const uint8_t *second)
+    {
+        strips[0].open(first, a);
+        strips[1].open(second, a);
+    }
+
+    template <typename Use>
+    DEVICE void read(const matmul_args &a, int tile, const uint4 *table, Use use)
+    {
+        strips[0].look_ahead(a, tile);
+        strips[1].look_ahead(a, tile);
+#pragma unroll
+        for (int i = 0; i < 16; i++)
+            use(i % 2, i / 2,
+                strips[i % 2].read(i / 8, i / 2 % 4, i < 8 || tile + 1 < a.n_tiles, table));
+    }
+
+  private:
+    StripReader<Type> strips[2];
+};
+
+template <int USED_ROWS, typename Reader, typename Fetch>
+DEVICE void multiply(const matmul_args &a, Reader &reader, uint32_t panels, const uint4 *table,
+                     Fetch fetch, PanelSums<SKINNY_ROWS> sums[2])
+{
+#pragma unroll 1
+    for (unsigned tile = 0; tile < a.n_tiles; tile++) {
+        copies_wait<1>();
+        __syncthreads();
+        fetch(tile + 2);
+        Fragments w[2];
+        reader.read(a, tile, table, [&](int strip, int step, const Fragments &fragments) {
+            w[strip] = fragments;
+            if (strip == 1)
+                Products::multiply<USED_ROWS>(
+                    sums[0], sums[1], w,
+                    panels + tile % STAGES * STAGE_BYTES + step / 4 * Products::BYTES, step % 4);
+        });
+    }
+}
 
 template <typename Type>
 static __global__ void __launch_bounds__(MATMUL_THREADS, IS_NARROW<Type> ? 3 : 2)
@@ -24,14 +101,16 @@ static __global__ void __launch_bounds__(MATMUL_THREADS, IS_NARROW<Type> ? 3 : 2
                                 : Pass::of_rows(a, blockIdx.y, SKINNY_ROWS);
     if (pass.n_rows <= 0 && (blockIdx.x | blockIdx.y))
         return;
-    Unit unit(a, blockIdx.x * (blockDim.x / 32) + warp_id(), STRIP_ROWS);
-    StripReader<Type> strips[2];
-    uint8_t *panel = align_panels(dynamic_shared());
-    uint4 *table = reinterpret_cast<uint4 *>(panel + STAGES * Products::BYTES);
+    int warp = __shfl_sync(ALL_LANES, warp_id(), 0);
+    Unit unit(a, blockIdx.x * (blockDim.x / 32) + warp, STRIP_ROWS);
+    uint8_t *shared = align_panels(dynamic_shared());
+    uint32_t panels = shared_address(shared);
+    uint4 *table = reinterpret_cast<uint4 *>(shared + STAGES * STAGE_BYTES);
+    std::conditional_t<HAS_RING<Type>, RingReader<Type>, RegisterReader<Type>> reader(
+        a, warp, &at<uint8_t>(table, Type::TABLE_BYTES));
     int lane_row = 0;
     if (pass.n_rows > 0) {
-        strips[0].open(unit.strip<Type>(pass.expert, 0, 0), a);
-        strips[1].open(unit.strip<Type>(pass.expert, 1, 0), a);
+        reader.open(a, unit.strip<Type>(pass.expert, 0, 0), unit.strip<Type>(pass.expert, 1, 0));
         lane_row = pass.out_row(a, lane_id());
     }
     if (threadIdx.x < SKINNY_ROWS)
@@ -43,48 +122,25 @@ static __global__ void __launch_bounds__(MATMUL_THREADS, IS_NARROW<Type> ? 3 : 2
         return;
     __syncthreads();
 
-    /* Narrow types run in whole blocks, and lack the registers for a list. */
-    constexpr int COPIES = IS_NARROW<Type> ? 1 : MATMUL_WARPS / FEWEST_WARPS;
-    int n_slabs = 2 * a.n_tiles, piece = threadIdx.x % 16;
-    const uint4 *columns = &at<uint4>(a.in.data, unit.first_column / 8 + piece);
-    uint32_t starts[COPIES];
-    auto row_of = [&](int copy) { return (threadIdx.x + copy * blockDim.x) / 16; };
-#pragma unroll
-    for (int i = 0; i < COPIES; i++)
-        starts[i] = in_rows[row_of(i) % SKINNY_ROWS] * (a.in.width / 8U);
-    auto stage_of = [&](unsigned slab) {
-        return shared_address(panel) + slab % STAGES * Products::BYTES;
-    };
-    auto fetch = [&](int slab) {
-#pragma unroll
-        for (int i = 0; i < COPIES; i++)
-            if (row_of(i) < pass.n_rows && slab < n_slabs)
-                copy16_async(stage_of(slab) + Products::offset(row_of(i), piece),
-                             columns + slab * (SLAB_COLUMNS / 8) + starts[i]);
-        copies_commit();
-    };
-    for (int slab = 0; slab < STAGES - 1; slab++)
-        fetch(slab);
-
-    PanelSums<SKINNY_ROWS> sums[2] = {};
+    auto fetch = [&](unsigned tile) {
+        const uint4 *columns =
+            &at<uint4>(a.in.data, (unit.first_column + tile * TILE_COLUMNS) / 8 + lane_id());
 #pragma unroll 1
-    for (int tile = 0; tile < a.n_tiles; tile++) {
-        strips[0].look_ahead(a, tile);
-        strips[1].look_ahead(a, tile);
-#pragma unroll
-        for (int slab = 0; slab < 2; slab++) {
-            bool more = slab == 0 || tile + 1 < a.n_tiles;
-            copies_wait<STAGES - 2>();
-            __syncthreads();
-            fetch(2 * tile + slab + STAGES - 1);
-#pragma unroll
-            for (int quarter = 0; quarter < 4; quarter++) {
-                Fragments w[2] = {strips[0].read(slab, quarter, more, table),
-                                  strips[1].read(slab, quarter, more, table)};
-                Products::multiply(sums[0], sums[1], w, stage_of(2 * tile + slab), quarter);
-            }
-        }
-    }
+        for (int row = warp; row < pass.n_rows && tile < a.n_tiles; row += blockDim.x / 32)
+            copy16_async(panels + tile % STAGES * STAGE_BYTES + Products::offset(row, lane_id()),
+                         columns + in_rows[row] * (a.in.width / 8U));
+        if (!HAS_RING<Type> || a.copies_in_bulk) /* or else they join the ring's next group */
+            copies_commit();
+    };
+    fetch(0);
+    fetch(1);
+    copies_commit();
+    copies_wait<0>();
+    PanelSums<SKINNY_ROWS> sums[2] = {};
+    if (PORTABLE || pass.n_rows > 8)
+        multiply<SKINNY_ROWS>(a, reader, panels, table, fetch, sums);
+    else
+        multiply<8>(a, reader, panels, table, fetch, sums);
     Products::settle(sums[0]);
     Products::settle(sums[1]);
 
@@ -106,17 +162,28 @@ static __global__ void __launch_bounds__(MATMUL_THREADS, IS_NARROW<Type> ? 3 : 2
 kernel_launch skinny_matmul_kernel(matmul_args *a, int max_rows, const gpu_traits *gpu)
 {
     int n_passes = a->lists.batches ? a->lists.most_batches : DIV_UP(max_rows, SKINNY_ROWS);
-    a->n_stages = gpu->tuned.values[TUNE_PREFETCH_TILES] * (a->lists.batches ? 1 : 2);
+    a->copies_in_bulk = gpu->has_bulk_copies;
     return for_type(a->parts[0].type, [&](auto t) {
-        /* Small blocks spread a small matrix over the card. */
+        using Type = decltype(t);
         int n_warps = MATMUL_WARPS;
+        auto shared_bytes = [&] {
+            a->n_stages = !HAS_RING<Type>
+                              ? gpu->tuned.values[TUNE_PREFETCH_TILES] * (a->lists.batches ? 1 : 2)
+                          : a->copies_in_bulk && n_warps == FEWEST_WARPS ? MOST_STAGES
+                                                                         : 2;
+            a->ring_bytes = HAS_RING<Type> ? a->n_stages * WeightRing<Type>::STAGE_BYTES : 0;
+            return PANEL_ALIGNMENT + STAGES * STAGE_BYTES + Type::TABLE_BYTES +
+                   n_warps * a->ring_bytes;
+        };
+        /* Small blocks spread a small matrix over the card. */
         divide_work(a, STRIP_ROWS, 1);
-        while (!IS_NARROW<decltype(t)> && n_warps > FEWEST_WARPS &&
-               2 * a->n_units * n_passes <= n_warps * gpu->n_multiprocessors)
+        while (!IS_NARROW<Type> && n_warps > FEWEST_WARPS &&
+               (2 * a->n_units * n_passes <= n_warps * gpu->n_multiprocessors ||
+                shared_bytes() + RING_BARRIER_BYTES > gpu->block_shared_bytes))
             n_warps /= 2;
         /* A block's warps share their input columns. */
         divide_work(a, STRIP_ROWS, n_warps, n_warps);
-        return launch_of(skinny_matmul<decltype(t)>, dim3(a->n_units / n_warps, n_passes),
-                         32 * n_warps, PANEL_ALIGNMENT + STAGES * Products::BYTES + t.TABLE_BYTES);
+        return launch_of(skinny_matmul<Type>, dim3(a->n_units / n_warps, n_passes), 32 * n_warps,
+                         shared_bytes());
     });
 }

@@ -34,25 +34,31 @@ struct WarpShare {
                 n_tiles * (8 / WeightRing<Type>::STAGE_QUARTERS)};
     }
 
-    /* Adds up the splits, whose 32 sums are at sums_of(warp, row). Each of these warps gives
-     * another `first_row` below n_splits, and lane i the index and the scale of row i. */
+    /* Has a barrier, and then adds up the splits, whose 32 sums are at sums_of(warp, row). Each of
+     * these warps gives another `first_row` below n_splits, and lane i the index and the scale of
+     * row i. */
     template <typename SumsOf>
     DEVICE void write_out(int first_row, int n_rows, int lane_out_row, float lane_scale,
                           SumsOf sums_of) const
     {
         int column = unit.first + lane_id();
+        const device_rows out = unit.part.out;
+        int place = column_place(out.format, column);
+        bool is_plain = !unit.part.up_tiles && !a.gate_product, is_wanted = column < unit.end;
+        __syncthreads();
 #pragma unroll 1
         for (int row = first_row; row < n_rows; row += a.n_splits) {
             float sum = 0;
-#pragma unroll 4
-            for (int i = 0; i < a.n_splits; i++)
-                sum += sums_of(warp - split + i, row)[lane_id()];
-            float second = __shfl_down_sync(ALL_LANES, sum, STRIP_ROWS);
+#pragma unroll
+            for (int i = 0; i < MATMUL_WARPS; i++)
+                sum += i < a.n_splits ? sums_of(warp - split + i, row)[lane_id()] : 0;
             int out_row = __shfl_sync(ALL_LANES, lane_out_row, row);
             float scale = __shfl_sync(ALL_LANES, lane_scale, row);
-            if (column < unit.end)
-                store1(unit.part.out, out_row, column,
-                       scale * unit.finish(out_row, column, sum, second));
+            if (!is_plain)
+                sum = unit.finish(out_row, min(column, unit.end - 1), sum,
+                                  __shfl_down_sync(ALL_LANES, sum, STRIP_ROWS));
+            if (is_wanted)
+                store_at(out, (size_t)out_row * out.width + place, scale * sum);
         }
     }
 

@@ -110,7 +110,7 @@ class WeightRing
             return;
         }
 #endif
-        copies_wait<1>(); /* so these need two stages */
+        n_stages == 1 ? copies_wait<0>() : copies_wait<1>(); /* so these have at most two stages */
         __syncwarp();
     }
 
