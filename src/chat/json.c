@@ -147,6 +147,18 @@ static void scan_word(scanner *s)
         s->fault = "an unexpected character";
 }
 
+/* Separators and short whole numbers, of which a prompt's token ids are, need no closer look. */
+static size_t count_plain(const scanner *s)
+{
+    enum { SAFE_DIGITS = 18 };
+    size_t n = 0;
+    for (size_t end = 0;; n = ++end) {
+        end = peek(s, n) == '0' ? n + 1 : skip_digits(s, n);
+        if (end - n > SAFE_DIGITS || (peek(s, end) != ',' && peek(s, end) != ' '))
+            return n;
+    }
+}
+
 static bool scan(scanner *s, error *err)
 {
     int depth = 0;
@@ -156,7 +168,10 @@ static bool scan(scanner *s, error *err)
         if (depth > JSON_MAX_DEPTH)
             return error_set(err, ERR_INPUT, "the JSON is nested deeper than the limit of %d",
                              JSON_MAX_DEPTH);
-        if (c == '"')
+        size_t n_plain = count_plain(s);
+        if (n_plain > 0)
+            keep(s, n_plain);
+        else if (c == '"')
             scan_string(s);
         else if (c == '-' || isdigit(c))
             scan_number(s);
