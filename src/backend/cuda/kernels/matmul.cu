@@ -123,12 +123,13 @@ DEVICE void multiply(const matmul_args &a, const Pass &pass, const Unit &unit, c
         for (int step = 0; step < 8; step++) {
             int slab = step / 4, quarter = step % 4;
             bool more = slab == 0 || first_slab + 2 < n_slabs;
-            Fragments w[2] = {strips[0].read(slab, quarter, more, table),
-                              strips[1].read(slab, quarter, more, table)};
-            Products::begin();
-            Products::multiply(sums[0], sums[1], w, shared_address(shared) + stage * STAGE_BYTES,
-                               quarter);
-            Products::commit();
+            uint32_t panel = shared_address(shared) + stage * STAGE_BYTES;
+            Fragments w[2];
+#pragma unroll
+            for (int strip = 0; strip < 2; strip++) {
+                w[strip] = strips[strip].read(slab, quarter, more, table);
+                Products::multiply_strip(sums, w, strip, panel, quarter);
+            }
             if (quarter == 1) {
                 /* Everyone is done with the slab before this one, and the next has arrived. */
                 copies_wait<0>();
@@ -136,7 +137,6 @@ DEVICE void multiply(const matmul_args &a, const Pass &pass, const Unit &unit, c
                 __syncthreads();
                 fetch(first_slab + slab + 2, stage == 0 ? STAGES - 1 : stage - 1);
             }
-            Products::template wait<1>();
             if (quarter == 3)
                 stage = stage == STAGES - 1 ? 0 : stage + 1;
         }

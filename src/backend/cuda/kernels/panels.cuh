@@ -53,6 +53,14 @@ struct WarpProducts : Panel<ROWS> {
     static DEVICE void multiply(PanelSums<ROWS> &first, PanelSums<ROWS> &second,
                                 const Fragments a[2], uint32_t panel, int quarter);
     static DEVICE void settle(PanelSums<ROWS> &sums);
+
+    /* As each strip's fragments become ready. */
+    static DEVICE void multiply_strip(PanelSums<ROWS> sums[2], const Fragments a[2], int strip,
+                                      uint32_t panel, int quarter)
+    {
+        if (strip == 1)
+            multiply(sums[0], sums[1], a, panel, quarter);
+    }
 };
 
 #ifdef HAS_WGMMA
@@ -148,6 +156,17 @@ struct WarpgroupProducts : Panel<ROWS> {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             multiply(i % 2 ? second : first, a[i % 2].steps[i / 2], panel, 2 * quarter + i / 2);
+    }
+
+    /* A warp stalls while its products queue, so it decodes the other strip in between. */
+    static DEVICE void multiply_strip(PanelSums<ROWS> sums[2], const Fragments a[2], int strip,
+                                      uint32_t panel, int quarter)
+    {
+        begin();
+        multiply(sums[strip], a[strip].steps[0], panel, 2 * quarter);
+        multiply(sums[strip], a[strip].steps[1], panel, 2 * quarter + 1);
+        commit();
+        wait<2>();
     }
 #endif
 };
