@@ -14,10 +14,11 @@ static bool read_ids(const api_request *r, json_object *list, chat_prompt *out, 
         if (id < 0 || id >= tokenizer_size(vocabulary))
             return error_set(err, ERR_INPUT, "the token ids of \"prompt\" must be below %d",
                              tokenizer_size(vocabulary));
-        span bytes = tokenizer_bytes(vocabulary, id);
         token_list_add(&out->tokens, &id, 1);
-        if (i < r->text.conversation.max_prompt_tokens)
+        if ((r->echoes || r->context.is_traced) && i < r->text.conversation.max_prompt_tokens) {
+            span bytes = tokenizer_bytes(vocabulary, id);
             buffer_add(&out->text, bytes.data, bytes.size);
+        }
     }
     return true;
 }

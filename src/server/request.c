@@ -126,7 +126,7 @@ bool request_read(api_request *r, request_reader *read, bool only_count, error *
                      r->n_longest_prompt_tokens, context);
 }
 
-size_t request_shed(api_request *r, bool keeps_prompt_text)
+size_t request_shed(api_request *r)
 {
     /* A reply is remembered by the message before it. */
     conversation *c = &r->text.conversation, last = {.continue_last = c->continue_last};
@@ -141,7 +141,7 @@ size_t request_shed(api_request *r, bool keeps_prompt_text)
     part_list_free(&r->content);
     part_list_free(&r->reasoning);
     block_list_free(&r->arguments);
-    if (!keeps_prompt_text)
+    if (!r->context.is_traced)
         buffer_free(&r->text.prompt.text);
     size_t size = last.kept.size_bytes + r->strings.size_bytes + r->text.prompt.text.size +
                   r->echoed_settings.size + r->stored_input.size;
@@ -152,7 +152,7 @@ size_t request_shed(api_request *r, bool keeps_prompt_text)
 
 void request_free(api_request *r)
 {
-    request_shed(r, false);
+    request_shed(r);
     text_request_free(&r->text);
     for (size_t i = 0; r->prompts && i < r->n_prompts; i++)
         chat_prompt_free(&r->prompts[i]);

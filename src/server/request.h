@@ -20,6 +20,7 @@ typedef struct {
     record_store *responses; /* or NULL */
     size_t max_stored_bytes; /* of one's input */
     size_t allowance_bytes;  /* of memory for reading it */
+    bool is_traced;          /* the log shows the prompt's text */
 } request_context;
 
 /* A tool as the client knows it. */
@@ -71,7 +72,7 @@ bool request_read(api_request *r, request_reader *read, bool only_count, error *
 
 /* Once its replies are open: frees what they do not need, and returns the size of the rest, apart
  * from the tokens. */
-size_t request_shed(api_request *r, bool keeps_prompt_text);
+size_t request_shed(api_request *r);
 void request_free(api_request *r);
 
 static inline const chat_prompt *request_prompt(const api_request *r, size_t index)

@@ -28,7 +28,8 @@ static bool prepare(job *j, bool is_large)
                                s->options.messages_think,
                                s->responses,
                                s->budget.record_bytes / 4,
-                               is_large ? s->budget.large_bytes : s->budget.small_bytes};
+                               is_large ? s->budget.large_bytes : s->budget.small_bytes,
+                               s->options.trace};
     size_t size = evbuffer_get_length(j->body);
     const char *body = size ? (const char *)evbuffer_pullup(j->body, -1) : "";
     bool ok =
@@ -39,7 +40,7 @@ static bool prepare(job *j, bool is_large)
     r->text.call_prefix = j->response.dialect->call_prefix;
     ok = ok && request_read(r, j->response.dialect->read, j->only_count, &j->err) &&
          (j->only_count || response_open(&j->response, &j->err));
-    j->held_bytes = request_shed(r, ok && s->options.trace);
+    j->held_bytes = request_shed(r);
     for (int i = 0; ok && i < j->response.n_choices; i++)
         j->held_bytes += generation_memory_bytes(&j->response.choices[i].g);
     return ok;
@@ -55,12 +56,12 @@ static void work_on(server *s, job *j, bool is_large)
         return;
     }
     evbuffer_drain(j->body, evbuffer_get_length(j->body));
+    j->phase = ok ? JOB_PREPARED : JOB_REFUSED; /* it may be freed now */
+    server_wake(s);
 #ifdef __GLIBC__
     if (is_large) /* glibc keeps what small blocks have freed */
         malloc_trim(0);
 #endif
-    j->phase = ok ? JOB_PREPARED : JOB_REFUSED; /* it may be freed now */
-    server_wake(s);
 }
 
 void *workers_run(void *server_pointer)
