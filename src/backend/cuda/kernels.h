@@ -353,11 +353,15 @@ typedef struct {
 kernel_launch compress_kernel(const compress_args *a, int max_rows);
 
 typedef struct {
-    launch_header header;
-    const float *in;
+    const float *heads;
     const rotation *rotations;
-    device_rows out;
     bool plain, unmixed;
+} query_source;
+
+typedef struct {
+    launch_header header;
+    query_source source;
+    device_rows out;
 } index_query_args;
 kernel_launch index_query_kernel(const index_query_args *a, int max_rows);
 
@@ -378,6 +382,7 @@ kernel_launch row_store_kernel(const row_store_args *a, int max_rows);
 typedef struct {
     launch_header header;
     device_rows queries;
+    query_source source; /* with heads, each block makes its one row's queries itself */
     const float *head_weights;
     state_info keys;
     uint32_t *scores;
