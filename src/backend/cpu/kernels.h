@@ -8,19 +8,16 @@
 #include "plan/state.h"
 
 enum {
-    PANEL_ROWS = 32,          /* most weight rows in one product */
-    FAST_COLUMNS = 256,       /* the fast kernels take rows that are a multiple of this */
-    FAST_FLOATS = 32,         /* or of this, for weights that are floats */
-    UNPACKED_BYTES = 448,     /* of FAST_COLUMNS unpacked weights, at most */
-    SCRATCH_BYTES = 23 << 10, /* of a product, for as many columns */
-    QUANTISED_BYTES = 736,    /* of as many input values */
-    FAST_INDEX_WIDTH = 128,   /* the only indexer that they take */
-    MIX_HEADS = 4,            /* they take attention heads in multiples of this */
-    INDEX_HEADS = 16,         /* and indexer heads in multiples of this */
-    PREFETCH_BYTES = 4096,    /* how far ahead they fetch weights; measured on Zen 5 */
+    PANEL_ROWS = 32,        /* most weight rows in one product */
+    FAST_COLUMNS = 256,     /* the fast kernels take rows that are a multiple of this */
+    FAST_FLOATS = 32,       /* or of this, for weights that are floats */
+    UNPACKED_BYTES = 448,   /* of FAST_COLUMNS unpacked weights, at most */
+    QUANTISED_BYTES = 736,  /* of as many input values */
+    FAST_INDEX_WIDTH = 128, /* the only indexer that they take */
+    MIX_HEADS = 4,          /* they take attention heads in multiples of this */
+    INDEX_HEADS = 16,       /* and indexer heads in multiples of this */
+    PREFETCH_BYTES = 4096,  /* how far ahead they fetch weights; measured on Zen 5 */
 };
-
-_Static_assert(PANEL_ROWS *UNPACKED_BYTES <= SCRATCH_BYTES, "it holds a panel");
 
 /* iq2_xxs_grid with two bits for each magnitude: values 0, 1, 4, 5, and values 2, 3, 6, 7. */
 typedef struct {
@@ -53,7 +50,7 @@ enum { DENSE_STEPS = 16 };
 
 static inline size_t product_scratch_bytes(int n_columns)
 {
-    return ((size_t)n_columns / FAST_COLUMNS + 1) * SCRATCH_BYTES;
+    return ((size_t)n_columns / FAST_COLUMNS + 1) * PANEL_ROWS * UNPACKED_BYTES;
 }
 
 /* sums[h] += the sum over r of weights[h * PANEL_ROWS + r] * rows[r]. */
@@ -91,7 +88,7 @@ typedef struct {
 
 extern const cpu_kernels exact_kernels;
 
-enum { MAX_KERNEL_SETS = 5 };
+enum { MAX_KERNEL_SETS = 4 };
 
 /* The fast kernels that this processor can run, best first. Returns how many: at least one. */
 int cpu_fast_kernels(const cpu_kernels *sets[MAX_KERNEL_SETS]);
