@@ -183,6 +183,8 @@ static outcome pin_all(pinning *p, page_range *ranges)
     if (result != PINNED) {
         p->device->api->pin(p->device, NULL, 0);
         unmap_all(p->tier);
+        for (int i = 0; i < p->n_tensors; i++)
+            set_place(p, i, NULL);
     }
     return result;
 }

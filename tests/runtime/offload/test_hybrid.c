@@ -21,7 +21,8 @@ static backend *open_card(watch_options posing)
 {
     error err;
     backend *b;
-    posing.own_memory = posing.pins_files = true;
+    posing.pins_files = !posing.own_memory; /* a test that sets this says itself what is pinned */
+    posing.own_memory = true;
     if (!backend_name)
         return open_watched_device(posing);
     assert_ok(backend_open(backend_name, &(backend_options){0}, &b, &err), &err);
@@ -226,6 +227,27 @@ static void a_card_that_rounds_differently_gets_no_help(void **state)
     model_close(m);
 }
 
+static void a_driver_that_pins_less_changes_nothing(void **state)
+{
+    (void)state;
+    need_a_fitting_cpu((const cpu_kernels *[MAX_KERNEL_SETS]){0});
+    model *m =
+        open_synthetic("v4.gguf", (synth_options){.weights = SYNTH_Q2, .n_experts = 96}, false);
+    expert_stats stats;
+    buffer expected = results_of(m, (watch_options){0}, WHOLE_CACHE, &stats);
+    for (int writable = 0; writable < 2; writable++) {
+        watch_options posing = {.own_memory = true,
+                                .pins_writable = writable,
+                                .fill_microseconds = SLOW_BUS_MICROSECONDS};
+        buffer actual = results_of(m, posing, SMALLEST_CACHE, &stats);
+        assert_same_results(&expected, &actual);
+        assert_true(stats.host_bytes > 0);
+        buffer_free(&actual);
+    }
+    buffer_free(&expected);
+    model_close(m);
+}
+
 static void the_cache_learns_though_the_cpu_takes_every_miss(void **state)
 {
     (void)state;
@@ -294,6 +316,7 @@ int main(int argc, char **argv)
     };
     const struct CMUnitTest posing[] = {
         cmocka_unit_test(a_card_that_rounds_differently_gets_no_help),
+        cmocka_unit_test(a_driver_that_pins_less_changes_nothing),
         cmocka_unit_test(the_cache_learns_though_the_cpu_takes_every_miss),
         cmocka_unit_test(it_is_chosen_for_a_small_cache_on_a_card_of_its_own),
     };
