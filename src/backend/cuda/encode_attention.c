@@ -67,23 +67,22 @@ void encode_state(encoder *e, const stage *s)
     launch(e, state_kernel(&a, e->max_rows), &a.header);
 }
 
-static query_source query_source_of(const encoder *e, const op *o)
-{
-    return (query_source){data_of(e, o->in[0]), rotations_of(e, o->index_query.rope),
-                          o->index_query.plain, o->index_query.unmixed};
-}
-
 void encode_index_query(encoder *e, const stage *s)
 {
     const op *o = s->ops[0];
-    index_query_args a = {e->header, query_source_of(e, o), rows_of(e, o->out[0])};
+    index_query_args a = {e->header,
+                          data_of(e, o->in[0]),
+                          rotations_of(e, o->index_query.rope),
+                          rows_of(e, o->out[0]),
+                          o->index_query.plain,
+                          o->index_query.unmixed};
     a.header.yields = true;
     launch(e, index_query_kernel(&a, e->max_rows), &a.header);
 }
 
 void encode_index_select(encoder *e, const stage *s)
 {
-    const op *o = stage_last(s);
+    const op *o = s->ops[0];
     const index_select_op *select = &o->index_select;
     indexer_args a = {.header = e->header,
                       .queries = rows_of(e, o->in[0]),
@@ -92,8 +91,6 @@ void encode_index_select(encoder *e, const stage *s)
                       .selection = data_of(e, o->out[0]),
                       .top_k = select->top_k,
                       .shared_rows = e->many_rows ? MIN_OF(MAX_OF(e->max_rows / 8, 4), 32) : 1};
-    if (s->n_ops > 1)
-        a.source = query_source_of(e, s->ops[0]);
     a.most_keys =
         (int)round_up((size_t)DIV_UP(e->loaded->limits.max_tokens, a.keys.ratio), 4 * SCORE_GROUP);
     int fit = MOST_SCORE_BYTES / (int)sizeof(float) / a.most_keys;

@@ -52,20 +52,12 @@ static bool takes_attention(const schedule *order, const stage *s, const op *nex
            next->attend.window == s->ops[0]->kv_store.window;
 }
 
-static bool takes_selection(const schedule *order, const stage *s, const op *next)
-{
-    value queries = s->ops[0]->out[0];
-    return !order->prefill && next->kind == OP_INDEX_SELECT && next->in[0] == queries &&
-           value_is_private(order->plan, queries);
-}
-
 const fusion_rule cuda_rules[] = {
     {KIND(OP_LINEAR), encode_linear, takes_router},
     {KIND(OP_EXPERTS), encode_experts, takes_residual},
     {KIND(OP_ADD) | KIND(OP_HC_POST), encode_residual, takes_residual},
     {KIND(OP_RMS_NORM), encode_normed_linear, takes_product},
     {KIND(OP_KV_STORE), encode_attend, takes_attention},
-    {KIND(OP_INDEX_QUERY), encode_index_select, takes_selection},
 
     {KIND(OP_LINEAR), encode_linear, NULL},
     {KIND(OP_EXPERTS), encode_experts, NULL},

@@ -353,15 +353,11 @@ typedef struct {
 kernel_launch compress_kernel(const compress_args *a, int max_rows);
 
 typedef struct {
-    const float *heads;
-    const rotation *rotations;
-    bool plain, unmixed;
-} query_source;
-
-typedef struct {
     launch_header header;
-    query_source source;
+    const float *in;
+    const rotation *rotations;
     device_rows out;
+    bool plain, unmixed;
 } index_query_args;
 kernel_launch index_query_kernel(const index_query_args *a, int max_rows);
 
@@ -382,7 +378,6 @@ kernel_launch row_store_kernel(const row_store_args *a, int max_rows);
 typedef struct {
     launch_header header;
     device_rows queries;
-    query_source source; /* with heads, each block makes its one row's queries itself */
     const float *head_weights;
     state_info keys;
     uint32_t *scores;

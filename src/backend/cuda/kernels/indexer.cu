@@ -1,6 +1,5 @@
 /* Scores the indexer's keys and selects the best. */
 #include "panels.cuh"
-#include "row_formats.cuh"
 
 constexpr int SCORE_THREADS = 256;
 constexpr int BLOCK_KEYS = SCORE_THREADS; /* two strips for each warp */
@@ -72,44 +71,18 @@ DEVICE float weigh_heads(const PanelSums<PANEL_ROWS> sums[2], const float *head_
     return quad_sums(scores);
 }
 
-/* Into a panel, as index_query() would leave them. */
-template <typename Products>
-DEVICE void make_queries(const indexer_args &a, size_t row, uint8_t *panel)
-{
-    constexpr int WARPS = SCORE_THREADS / 32, WARP_HEADS = MAX_INDEX_HEADS / WARPS;
-    IndexQuery query(a.source, row);
-    float4 heads[WARP_HEADS];
-#pragma unroll
-    for (int i = 0; i < WARP_HEADS; i++) {
-        int start = min((warp_id() + WARPS * i + 1) * INDEX_WIDTH, a.queries.width) - INDEX_WIDTH;
-        heads[i] = load4(a.source.heads + row * a.queries.width + start + 4 * lane_id());
-    }
-#pragma unroll
-    for (int i = 0; i < WARP_HEADS; i++) {
-        float4 v = query.of(heads[i]);
-#pragma unroll
-        for (int pair = 0; pair < 2; pair++) {
-            int place = column_place(ROWS_MATRIX, 4 * lane_id() + 2 * pair);
-            at<uint32_t>(panel + Products::offset(warp_id() + WARPS * i, place / 8),
-                         place % 8 / 2) = to_halves(pair ? float2{v.z, v.w} : float2{v.x, v.y});
-        }
-    }
-}
-
 /* A block holds 256 keys in registers while a run of rows passes through shared memory. */
 template <row_format FORMAT, typename Products>
 DEVICE void score_keys(const indexer_args &a, int first_row, int n_rows, int first_key, int n_keys,
-                       bool is_first)
+                       uint32_t panels)
 {
-    uint8_t *first_panel = align_panels(dynamic_shared());
-    uint32_t panels = shared_address(first_panel);
     __shared__ __align__(8) float head_weights[STAGES][MAX_INDEX_HEADS];
     int n_heads = a.queries.width / INDEX_WIDTH;
     auto fetch = [&](int i, int stage) {
         size_t row = first_row + i;
         if (i < n_rows) {
 #pragma unroll
-            for (int j = 0; j < 4 && !a.source.heads; j++) {
+            for (int j = 0; j < 4; j++) {
                 int head = threadIdx.x / 16 + 16 * j, piece = threadIdx.x % 16;
                 copy16_async(panels + stage * Products::BYTES + Products::offset(head, piece),
                              &at<half>(a.queries.data, row * a.queries.width + 8 * piece +
@@ -133,8 +106,6 @@ DEVICE void score_keys(const indexer_args &a, int first_row, int n_rows, int fir
         load_half_keys(a, first, first_key, n_keys, keys);
     else
         load_keys(a, first, first_key, n_keys, keys);
-    if (a.source.heads && is_first)
-        make_queries<Products>(a, first_row, first_panel);
     int key = first_key + 8 * (lane_id() % 4);
     for (int i = 0, stage = 0; i < n_rows; i++, stage = stage == STAGES - 1 ? 0 : stage + 1) {
         copies_wait<1>();
@@ -188,7 +159,7 @@ static __global__ void __launch_bounds__(SCORE_THREADS, 1) index_score(KERNEL_AR
         for (int key = blockIdx.x * BLOCK_KEYS; key < n_keys; key += gridDim.x * BLOCK_KEYS)
             if constexpr (Products::IS_COMPILED)
                 score_keys<FORMAT, Products>(a, first_row, n_rows, key, n_keys,
-                                             key == blockIdx.x * BLOCK_KEYS);
+                                             shared_address(align_panels(dynamic_shared())));
     }
     if (!has_begun && !(blockIdx.x | blockIdx.y))
         launch.begin();
