@@ -24,8 +24,8 @@ static inline float half_to_float(uint16_t half)
 {
     uint32_t magnitude = half & 0x7fffU;
     uint32_t bits = (magnitude << 13) + (magnitude >= 0x7c00 ? 224U << 23 : 112U << 23);
-    if (magnitude < 0x400)
-        bits = float_to_bits((float)(int32_t)magnitude * 0x1p-24F);
+    uint32_t subnormal = float_to_bits((float)(int32_t)magnitude * 0x1p-24F);
+    bits ^= (bits ^ subnormal) & -(uint32_t)(magnitude < 0x400); /* no branch, so loops vectorise */
     return float_from_bits(bits | (uint32_t)(half & 0x8000U) << 16);
 }
 

@@ -245,7 +245,7 @@ static bool pin(backend *b, const void *memory, size_t size_bytes)
         d->n_pins = 0;
         return true;
     }
-    if (!d->options.pins_files && !is_writable(memory))
+    if (d->options.n_refused_pins-- > 0 || (!d->options.pins_files && !is_writable(memory)))
         return false;
     assert_true((uintptr_t)memory % (uintptr_t)sysconf(_SC_PAGESIZE) == 0 && d->n_pins < MAX_PINS);
     assert_false(is_pinned(d, start, 1) || is_pinned(d, start + size_bytes - 1, 1));

@@ -10,6 +10,7 @@ typedef struct {
     bool unified_memory;
     bool pins_files;    /* and all else; with neither of these two, it pins only buffers */
     bool pins_writable; /* of any size */
+    int n_refused_pins; /* at first */
     /* After a stop, no fill ends until another piece has run. A cache that waited for its reads
      * before computing anything would so break the contract. */
     bool fills_late;

@@ -66,6 +66,7 @@ static void cuda_close(backend *b)
     gpu *g = use_card(b);
     unload(&g->loaded);
     cudaFreeHost(g->window.pinned);
+    cudaFreeHost(g->writes.pinned);
     for (size_t i = 0; i < COUNT_OF(g->early); i++)
         cudaFreeHost(g->early[i].pinned);
     if (g->stream)
@@ -251,6 +252,7 @@ static bool cuda_load(backend *b, const plan *p, const backend_limits *limits, p
                       error *err)
 {
     gpu *g = use_card(b);
+    g->writes.n_pieces = 0; /* they are for memory that goes now */
     unload(&g->loaded);
     if (lay_out(g, &g->loaded, p, limits, err) && upload_weights(g, report, err) &&
         allocate_state(g, err)) {
@@ -384,7 +386,8 @@ static bool cuda_submit(backend *b, const step *s, error *err)
     l->has_run = true;
     l->was_prefill = s->prefill;
     forget_reads(g);
-    bool ok = (s->resumes || send_step(g, s, err)) && step_write_inputs(b, l->plan, s, err);
+    bool ok = (s->resumes || send_step(g, s, err)) && step_write_inputs(b, l->plan, s, err) &&
+              send_writes(g, err);
     step rest = *s;
     for (int i = s->ops.first_op; ok && l->limits.link && i < s->ops.end_op; i++)
         if (l->plan->ops[i].kind == OP_EXCHANGE) {
@@ -399,7 +402,10 @@ static bool cuda_submit(backend *b, const step *s, error *err)
 static bool cuda_wait(backend *b, error *err)
 {
     gpu *g = use_card(b);
+    if (!send_writes(g, err))
+        return false;
     cudaError_t status = cudaStreamSynchronize(g->stream);
+    g->writes.n_words = 0;
     /* Windows' watchdog does not always give its own status. */
     return cuda_ok(status, "running a step", err) ||
            (status != cudaErrorLaunchTimeout && card_explain(g, err));

@@ -58,6 +58,14 @@ typedef struct {
     size_t size_bytes;
 } read_window;
 
+/* Short writes wait here, and then go in one launch. */
+typedef struct {
+    uint32_t *pinned;
+    int n_words; /* in use until the stream has been waited for */
+    int n_pieces;
+    scatter_args waiting;
+} write_queue;
+
 typedef struct {
     cudaStream_t streams[MAX_FILLERS];
     uint8_t *staging; /* an equal part for each */
@@ -86,6 +94,7 @@ typedef struct {
     bool is_integrated;
     cudaStream_t stream;
     read_window window, early[4]; /* the second: for what the host reads when a piece has ended */
+    write_queue writes;
 
     /* The rest belongs to the loaded plan. */
     struct loaded {
@@ -137,6 +146,9 @@ cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream)
 /* ---- transfer.c ---- */
 
 bool copy_to_device(gpu *g, void *to, const void *from, size_t size_bytes, error *err);
+/* The same for whole words, but they may wait for send_writes(), which other copies call. */
+bool queue_write(gpu *g, void *to, const void *from, size_t size_bytes, error *err);
+bool send_writes(gpu *g, error *err);
 void forget_reads(gpu *g);
 /* Copies a small value behind the work on the stream, so that reading it takes no second wait. */
 bool read_early(gpu *g, int index, const void *from, size_t size_bytes, error *err);

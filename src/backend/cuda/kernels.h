@@ -529,6 +529,18 @@ kernel_launch sample_kernel(int max_rows);
 /* ---- Probes: rows.cu ---- */
 
 /* Reports what the code that the driver loaded was compiled for. */
+enum { SCATTER_PIECES = 64 };
+
+/* From pinned memory. */
+typedef struct {
+    struct scatter_piece {
+        const uint32_t *from;
+        uint32_t *to;
+        int n_words;
+    } pieces[SCATTER_PIECES];
+} scatter_args;
+kernel_launch scatter_kernel(int n_pieces);
+
 typedef struct {
     gpu_traits *out;
 } traits_args;

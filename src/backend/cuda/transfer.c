@@ -8,9 +8,11 @@
 enum {
     WINDOW_BYTES = 8 << 20, /* the logits of a whole decode step */
     EARLY_BYTES = 512 << 10,
+    QUEUE_WORDS = 4 << 20,
+    MOST_QUEUED_BYTES = 128 << 10, /* of one write */
 };
 
-static const char doing[] = "copying from the device";
+static const char doing[] = "copying from the device", writing[] = "copying to the device";
 
 void forget_reads(gpu *g)
 {
@@ -23,8 +25,41 @@ void forget_reads(gpu *g)
 bool copy_to_device(gpu *g, void *to, const void *from, size_t size_bytes, error *err)
 {
     forget_reads(g);
-    return cuda_ok(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyHostToDevice, g->stream),
-                   "copying to the device", err);
+    return send_writes(g, err) &&
+           cuda_ok(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyHostToDevice, g->stream),
+                   writing, err);
+}
+
+bool send_writes(gpu *g, error *err)
+{
+    int n_pieces = g->writes.n_pieces;
+    g->writes.n_pieces = 0;
+    return n_pieces == 0 ||
+           cuda_ok(launch_kernel(scatter_kernel(n_pieces), &g->writes.waiting, g->stream), writing,
+                   err);
+}
+
+/* Hybrid mode writes hundreds of experts' results for a layer of a prompt. */
+bool queue_write(gpu *g, void *to, const void *from, size_t size_bytes, error *err)
+{
+    write_queue *q = &g->writes;
+    int n_words = (int)(size_bytes / sizeof *q->pinned);
+    if (size_bytes > MOST_QUEUED_BYTES || q->n_words + n_words > QUEUE_WORDS)
+        return copy_to_device(g, to, from, size_bytes, err);
+    forget_reads(g);
+    /* The pieces of a launch are written in any order, so they must not overlap. */
+    const struct scatter_piece *last = &q->waiting.pieces[MAX_OF(q->n_pieces - 1, 0)];
+    bool joins = q->n_pieces < SCATTER_PIECES &&
+                 (uintptr_t)to >= (uintptr_t)last->to + last->n_words * sizeof *last->to;
+    if ((!joins && !send_writes(g, err)) ||
+        (!q->pinned &&
+         !cuda_ok(cudaMallocHost((void **)&q->pinned, QUEUE_WORDS * sizeof *q->pinned), writing,
+                  err)))
+        return false;
+    q->waiting.pieces[q->n_pieces++] =
+        (struct scatter_piece){memcpy(q->pinned + q->n_words, from, size_bytes), to, n_words};
+    q->n_words += n_words;
+    return true;
 }
 
 /* The bytes are there once the stream has been waited for. */
@@ -32,7 +67,8 @@ static bool start_reading(gpu *g, read_window *w, size_t capacity, const void *f
                           size_t size_bytes, error *err)
 {
     w->size_bytes = 0;
-    if ((!w->pinned && !cuda_ok(cudaMallocHost((void **)&w->pinned, capacity), doing, err)) ||
+    if (!send_writes(g, err) ||
+        (!w->pinned && !cuda_ok(cudaMallocHost((void **)&w->pinned, capacity), doing, err)) ||
         !cuda_ok(cudaMemcpyAsync(w->pinned, from, size_bytes, cudaMemcpyDeviceToHost, g->stream),
                  doing, err))
         return false;

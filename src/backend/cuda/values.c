@@ -78,7 +78,7 @@ bool value_write(gpu *g, region to, const void *data, error *err)
     uint8_t *bytes = rows.data;
     size_t n = to.size_bytes / sizeof(float);
     if (rows.format == ROWS_F32)
-        return copy_to_device(g, bytes + to.offset, data, to.size_bytes, err);
+        return queue_write(g, bytes + to.offset, data, to.size_bytes, err);
     uint16_t *halves = malloc(n * sizeof *halves);
     if (!halves)
         return error_no_memory(err);
@@ -95,13 +95,19 @@ bool value_read(gpu *g, region from, void *out, error *err)
     const uint8_t *bytes = rows.data;
     if (rows.format == ROWS_F32)
         return copy_from_device(g, out, bytes + from.offset, from.size_bytes, 0, err);
-    size_t n = from.size_bytes / sizeof(float);
-    uint16_t *halves = calloc(n + 1, sizeof *halves);
-    if (!halves)
-        return error_no_memory(err);
-    bool ok = copy_from_device(g, halves, bytes + from.offset / 2, n * sizeof *halves, 0, err);
-    for (size_t i = 0; ok && i < n; i++)
-        ((float *)out)[i] = half_to_float(halves[half_place(rows.format, i)]);
-    free(halves);
-    return ok;
+    uint8_t places[SLAB_COLUMNS / 2]; /* of pairs, which stay together */
+    for (int i = 0; i < SLAB_COLUMNS / 2; i++)
+        places[i] = (uint8_t)column_place(rows.format, 2 * i);
+    for (size_t at = 0; at < from.size_bytes; at += sizeof(float[SLAB_COLUMNS])) {
+        uint16_t halves[SLAB_COLUMNS];
+        float floats[SLAB_COLUMNS];
+        if (!copy_from_device(g, halves, bytes + (from.offset + at) / 2, sizeof halves,
+                              (from.size_bytes - at) / 2, err))
+            return false;
+        for (int i = 0; i < SLAB_COLUMNS; i++)
+            floats[i] = half_to_float(halves[i]);
+        for (int i = 0; i < SLAB_COLUMNS / 2; i++)
+            memcpy((char *)out + at + i * sizeof(float[2]), floats + places[i], sizeof(float[2]));
+    }
+    return true;
 }

@@ -21,8 +21,7 @@ static backend *open_card(watch_options posing)
 {
     error err;
     backend *b;
-    posing.pins_files = !posing.own_memory; /* a test that sets this says itself what is pinned */
-    posing.own_memory = true;
+    posing.own_memory = posing.pins_files = true;
     if (!backend_name)
         return open_watched_device(posing);
     assert_ok(backend_open(backend_name, &(backend_options){0}, &b, &err), &err);
@@ -235,9 +234,8 @@ static void a_driver_that_pins_less_changes_nothing(void **state)
         open_synthetic("v4.gguf", (synth_options){.weights = SYNTH_Q2, .n_experts = 96}, false);
     expert_stats stats;
     buffer expected = results_of(m, (watch_options){0}, WHOLE_CACHE, &stats);
-    for (int writable = 0; writable < 2; writable++) {
-        watch_options posing = {.own_memory = true,
-                                .pins_writable = writable,
+    for (int n_refused = 1; n_refused <= 2; n_refused++) { /* the file, and then a copy too */
+        watch_options posing = {.n_refused_pins = n_refused,
                                 .fill_microseconds = SLOW_BUS_MICROSECONDS};
         buffer actual = results_of(m, posing, SMALLEST_CACHE, &stats);
         assert_same_results(&expected, &actual);

@@ -146,6 +146,27 @@ static __global__ void stream_through(stream_args a)
         *a.sink = bits;
 }
 
+static __global__ void scatter(scatter_args a)
+{
+    constexpr int IN_FLIGHT = 4;
+    auto piece = a.pieces[blockIdx.x];
+    for (int first = threadIdx.x; first < piece.n_words; first += IN_FLIGHT * blockDim.x) {
+        uint32_t words[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            words[i] = piece.from[min(first + i * (int)blockDim.x, piece.n_words - 1)];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            if (first + i * (int)blockDim.x < piece.n_words)
+                piece.to[first + i * blockDim.x] = words[i];
+    }
+}
+
+kernel_launch scatter_kernel(int n_pieces)
+{
+    return launch_of(scatter, n_pieces, 1024);
+}
+
 kernel_launch norm_kernel(const norm_args *a, int max_rows)
 {
     return launch_of(a->sum ? norm_rows<true> : norm_rows<false>, max_rows,
