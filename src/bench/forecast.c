@@ -120,11 +120,6 @@ static bool time_disk(const plan *p, const tensor *experts, double *bytes_per_se
     return ok;
 }
 
-double forecast_share_in_ram(double expert_bytes)
-{
-    return fmin((1 - 1.0 / HOST_SHARE_LEFT_FREE) * (double)host_memory_bytes("") / expert_bytes, 1);
-}
-
 double forecast_speed(const char *backend_name, const device_info *device, host_rates rates,
                       token_work work)
 {
@@ -165,8 +160,7 @@ bool forecast_model(const model *m, const memory_plan *memory, int n_threads, do
     if (memory->cache_bytes) {
         double all_bytes = (double)memory->streamed_bytes;
         work.cached_share = (double)memory->cache_bytes / all_bytes;
-        work.share_in_ram =
-            host_is_memory_file(ffn->gate->fd) ? 1 : forecast_share_in_ram(all_bytes);
+        work.share_in_ram = host_is_memory_file(ffn->gate->fd) ? 1 : host_tier_share(all_bytes);
     }
     expert_shape shape = {ffn->gate->type,        ffn->down->type, m->width,
                           (int)ffn->gate->n_rows, m->n_experts,    m->n_experts_used};

@@ -31,9 +31,6 @@ bool forecast_time_cpu(expert_shape shape, int n_threads, double *bytes_per_seco
 double forecast_speed(const char *backend_name, const device_info *device, host_rates rates,
                       token_work work);
 
-/* Of that many bytes of experts. */
-double forecast_share_in_ram(double expert_bytes);
-
 /* Measures what the plan needs, which was made with probe_bytes. In tokens a second. */
 bool forecast_model(const model *m, const memory_plan *memory, int n_threads, double *out,
                     error *err);

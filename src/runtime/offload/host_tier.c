@@ -13,6 +13,7 @@
 enum {
     COPIERS = 8,
     PIECE_BYTES = 8 << 20,
+    HOST_SHARE_LEFT_FREE = 8, /* the experts leave one in so many of the free bytes */
 };
 
 struct tier_mapping {
@@ -209,6 +210,12 @@ static outcome pin_all(pinning *p, page_range *ranges)
             set_place(p, i, NULL);
     }
     return result;
+}
+
+double host_tier_share(double expert_bytes)
+{
+    double room_bytes = (1 - 1.0 / HOST_SHARE_LEFT_FREE) * (double)host_memory_bytes("");
+    return MIN_OF(room_bytes / expert_bytes, 1);
 }
 
 static bool has_room(pinning *p)

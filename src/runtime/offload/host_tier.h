@@ -5,9 +5,6 @@
 
 #include "runtime/offload/readers.h"
 
-/* The experts leave one in so many of the host's free bytes. */
-enum { HOST_SHARE_LEFT_FREE = 8 };
-
 /* Starts zeroed, which is ROUTE_IN_PLACE. */
 typedef struct {
     read_route route;
@@ -15,6 +12,9 @@ typedef struct {
     struct tier_mapping *mappings;
     int n_mappings;
 } host_tier;
+
+/* The share of that many bytes of experts that the host has room for. */
+double host_tier_share(double expert_bytes);
 
 /* Chooses the route. For ROUTE_PINNED it sets the banks' `pinned`. Fails only if cancelled, out of
  * memory, or the file cannot be read. */

@@ -1,5 +1,6 @@
 /* The host code under the rules of real set-ups, played by the emulator: unified memory, drivers
  * that pin only writable pages, WSL, and a display watchdog. */
+#include "engine/draft/setup.h"
 #include "engine/memory_plan.h"
 #include "support/made_up_system.h"
 #include "support/streaming.h"
@@ -240,6 +241,32 @@ static void the_watchdog_is_named(void **state)
     assert_step_fails(cudaErrorLaunchTimeout, "the display watchdog stopped the GPU");
 }
 
+static void a_draft_model_is_taken_while_most_experts_stay_cached(void **state)
+{
+    (void)state;
+    write_model();
+    synth_options support = mostly_experts;
+    support.dspark = true;
+    const char *path = scratch_path("dspark.gguf");
+    error err;
+    assert_ok(synth_write_model(path, &support, &err), &err);
+    engine_options options = {.backend = "cuda",
+                              .context_tokens = 256,
+                              .prefill_rows = 16,
+                              .stream_experts = true,
+                              .hybrid = "off",
+                              .draft_found = path};
+    memory_plan whole;
+    assert_ok(engine_plan_memory(opened, &options, &whole, &err), &err);
+    for (int is_small = 0; is_small < 2; is_small++) {
+        draft_note note;
+        options.memory_bytes = whole.total_bytes - is_small * whole.cache_bytes / 2;
+        assert_ok(model_drop_drafter(opened, &err) && draft_setup(opened, &options, &note, &err),
+                  &err);
+        assert_contains(note.text, is_small ? "the expert cache needs" : "with DSpark");
+    }
+}
+
 #define TEST(name) cmocka_unit_test_teardown(name, reset)
 
 int main(void)
@@ -249,6 +276,7 @@ int main(void)
         TEST(a_model_loads_straight_after_its_download),
         TEST(unified_memory_has_no_host_tier),
         TEST(the_log_names_the_route),
+        TEST(a_draft_model_is_taken_while_most_experts_stay_cached),
         TEST(a_disk_file_moves_into_a_pinned_copy),
         TEST(a_file_in_memory_is_pinned_where_it_lies),
         TEST(a_pin_that_fails_half_way_is_undone),
