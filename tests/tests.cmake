@@ -27,16 +27,6 @@ foreach(source ${tests})
   set_tests_properties(${name} PROPERTIES TIMEOUT 240 SKIP_RETURN_CODE 77)
 endforeach()
 
-if(RORQUAL_HAVE_AMX)
-  add_library(software_amx OBJECT src/backend/cpu/fast/kernels.c)
-  target_include_directories(software_amx PRIVATE src)
-  target_compile_definitions(software_amx PRIVATE KERNELS=software_amx_kernels EXPAND=avx2_expand)
-  target_compile_options(software_amx PRIVATE -O1 -fno-sanitize=all -ffp-contract=off ${avx512}
-    -include ${CMAKE_SOURCE_DIR}/tests/backend/cpu/software_tiles.h)
-  target_link_libraries(test_cpu_kernels PRIVATE software_amx)
-  target_compile_definitions(test_cpu_kernels PRIVATE RORQUAL_HAVE_AMX)
-endif()
-
 add_executable(bench_masks tests/bench/masks.c)
 target_link_libraries(bench_masks PRIVATE test_support)
 

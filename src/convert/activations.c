@@ -94,11 +94,8 @@ static bool list_entries(activations *a, model *m)
         for (int in = 0; in < (o->kind == OP_EXPERTS ? 3 : 1); in++)
             p->values[o->in[in]].kept = true;
         if (is_ffn(o))
-            a->scratch_bytes =
-                MAX_OF(a->scratch_bytes,
-                       round_up(product_scratch_bytes(a->cpu->kernels, (int)o->ffn.gate->n_columns,
-                                                      BATCH_USES),
-                                64));
+            a->scratch_bytes = MAX_OF(
+                a->scratch_bytes, round_up(product_scratch_bytes((int)o->ffn.gate->n_columns), 64));
     }
     a->product_scratch = aligned_alloc(64, a->scratch_bytes * (size_t)a->cpu->n_threads + 64);
     return a->product_scratch != NULL;

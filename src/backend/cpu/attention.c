@@ -54,8 +54,7 @@ static void carve_state(carver *own, head_state *s)
     s->sums = carve(own, MAX_TASK_HEADS * s->stride, sizeof(float));
     s->keys = carve(own, PANEL_ROWS * s->stride, sizeof(float));
     s->sinks = carve(own, (size_t)s->work->n_heads, sizeof(float));
-    s->product_scratch =
-        carve(own, product_scratch_bytes(s->work->kernels, s->work->key_width, 0), 1);
+    s->product_scratch = carve(own, product_scratch_bytes(s->work->key_width), 1);
 }
 
 /* With idle ones, whose weights are 0, to make up the kernel's number. */

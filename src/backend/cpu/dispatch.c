@@ -1,8 +1,8 @@
 /* Asks the processor which builds of fast/kernels.c it can run. */
 #include "backend/cpu/kernels.h"
 
-extern const cpu_kernels amx_kernels, avx512_vnni_kernels, avx_vnni_kernels, avx2_kernels,
-    i8mm_kernels, dotprod_kernels, baseline_kernels;
+extern const cpu_kernels avx512_vnni_kernels, avx_vnni_kernels, avx2_kernels, i8mm_kernels,
+    dotprod_kernels, baseline_kernels;
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -23,20 +23,6 @@ static bool has_avx_vnni(void)
 }
 #endif
 
-#ifdef RORQUAL_HAVE_AMX
-#include <sys/syscall.h>
-#include <unistd.h>
-
-/* Linux gives a process the tile registers only if it asks. */
-static bool obtain_amx(void)
-{
-    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-    unsigned r[4];
-    return __get_cpuid_count(7, 0, &r[0], &r[1], &r[2], &r[3]) && (r[3] & 1U << 25) &&
-           syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
-}
-#endif
-
 static int list_extensions(const cpu_kernels **sets)
 {
     int n = 0;
@@ -44,13 +30,8 @@ static int list_extensions(const cpu_kernels **sets)
         return n;
     if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni")) {
-#ifdef RORQUAL_HAVE_AMX
-        if (obtain_amx())
-            sets[n++] = &amx_kernels;
-#endif
+        __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni"))
         sets[n++] = &avx512_vnni_kernels;
-    }
 #ifdef RORQUAL_HAVE_AVX_VNNI
     if (has_avx_vnni())
         sets[n++] = &avx_vnni_kernels;

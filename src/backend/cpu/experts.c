@@ -59,9 +59,7 @@ static experts_scratch carve_experts_scratch(const experts_work *work, carver *o
 {
     const ffn_op *ffn = &work->call->op->ffn;
     int n_columns = (int)MAX_OF(ffn->gate->n_columns, ffn->down->n_columns);
-    experts_scratch scratch = {
-        carve(own, product_scratch_bytes(work->call->cpu->kernels, n_columns, BATCH_USES), 1),
-        NULL};
+    experts_scratch scratch = {carve(own, product_scratch_bytes(n_columns), 1), NULL};
     scratch.panel = carve(own, (size_t)BATCH_USES * PANEL_ROWS, sizeof(float));
     return scratch;
 }

@@ -3,7 +3,6 @@
 #ifndef RORQUAL_BACKEND_CPU_KERNELS_H
 #define RORQUAL_BACKEND_CPU_KERNELS_H
 
-#include "base/util.h"
 #include "gguf/tensor.h"
 #include "plan/rounding.h"
 #include "plan/state.h"
@@ -14,7 +13,6 @@ enum {
     FAST_FLOATS = 32,       /* or of this, for weights that are floats */
     UNPACKED_BYTES = 448,   /* of FAST_COLUMNS unpacked weights, at most */
     QUANTISED_BYTES = 736,  /* of as many input values */
-    ARRANGED_BYTES = 708,   /* of those again, as AMX takes them */
     FAST_INDEX_WIDTH = 128, /* the only indexer that they take */
     MIX_HEADS = 4,          /* they take attention heads in multiples of this */
     INDEX_HEADS = 16,       /* and indexer heads in multiples of this */
@@ -43,13 +41,17 @@ typedef struct {
     float *out;
     size_t out_stride;
     const packed_grid *grid;
-    void *scratch;       /* product_scratch_bytes(), aligned to 64 */
-    bool repeats_inputs; /* of the last product with this scratch, which may have kept them */
+    void *scratch; /* product_scratch_bytes(), aligned to 64 */
 } product;
 
 /* The `least_steps` of quantise(). Normal values get about 30 steps, and SwiGLU's long tails about
  * 10. */
 enum { DENSE_STEPS = 16 };
+
+static inline size_t product_scratch_bytes(int n_columns)
+{
+    return ((size_t)n_columns / FAST_COLUMNS + 1) * PANEL_ROWS * UNPACKED_BYTES;
+}
 
 /* sums[h] += the sum over r of weights[h * PANEL_ROWS + r] * rows[r]. */
 typedef struct {
@@ -70,7 +72,6 @@ typedef struct {
 typedef struct {
     const char *name;
     host_rounding rounding;
-    int arranged_inputs; /* if not 0, products of block types keep their inputs in such groups */
     /* Rounds `n` inputs to bytes, laid out for weights of a block type. NULL to use floats.
      * Where fewer than `least_steps` steps fit into the values' mean size, it adds a second byte.
      */
@@ -85,17 +86,9 @@ typedef struct {
     void (*score_keys)(const index_queries *queries, const uint8_t *keys, int n, float *scores);
 } cpu_kernels;
 
-static inline size_t product_scratch_bytes(const cpu_kernels *kernels, int n_columns, int n_inputs)
-{
-    size_t n_kept =
-        kernels->arranged_inputs ? round_up((size_t)n_inputs, (size_t)kernels->arranged_inputs) : 0;
-    return ((size_t)n_columns / FAST_COLUMNS + 1) *
-           ((size_t)PANEL_ROWS * UNPACKED_BYTES + n_kept * ARRANGED_BYTES);
-}
-
 extern const cpu_kernels exact_kernels;
 
-enum { MAX_KERNEL_SETS = 5 };
+enum { MAX_KERNEL_SETS = 4 };
 
 /* The fast kernels that this processor can run, best first. Returns how many: at least one. */
 int cpu_fast_kernels(const cpu_kernels *sets[MAX_KERNEL_SETS]);

@@ -55,18 +55,15 @@ static void linear_range(const void *context, int task, int end, int thread)
     }
 }
 
-/* Second terms are seldom read. */
-static int fitting_inputs(int64_t n_columns, bool is_quantised)
-{
-    size_t bytes = is_quantised ? quantised_bytes(n_columns) / 2 : n_columns * sizeof(float);
-    return MAX_OF((int)(RUN_BYTES / MAX_OF(bytes, 1)), LEAST_RUN_INPUTS);
-}
-
 /* Short matrices are shared out by input as well. */
 static int inputs_per_run(const linear_work *work, int n_tasks)
 {
     const op_call *call = work->call;
-    int fitting = fitting_inputs(work->linear->weights[0]->n_columns, work->x[0].quantised);
+    int64_t n_columns = work->linear->weights[0]->n_columns;
+    /* Second terms are seldom read. */
+    size_t bytes =
+        work->x[0].quantised ? quantised_bytes(n_columns) / 2 : n_columns * sizeof(float);
+    int fitting = MAX_OF((int)(RUN_BYTES / MAX_OF(bytes, 1)), LEAST_RUN_INPUTS);
     int for_threads = DIV_UP(call->cpu->n_threads * TASKS_PER_THREAD, MAX_OF(n_tasks, 1));
     int n_runs = MAX_OF(DIV_UP(call->n_rows, fitting), for_threads);
     return (int)round_up((size_t)DIV_UP(call->n_rows, n_runs), DECODE_ROWS);
@@ -113,10 +110,7 @@ void cpu_multiply_measure(const op_call *call, const linear_op *linear, carver *
         if (first_of_type(linear, w) == w)
             operand_carve(call, linear->weights[w], input_width(call), (size_t)call->n_rows,
                           shared);
-    int n_columns = (int)linear->weights[0]->n_columns;
-    int n_inputs = MIN_OF(
-        call->n_rows, MAX_OF(fitting_inputs(n_columns, true), fitting_inputs(n_columns, false)));
-    carve(own, product_scratch_bytes(call->cpu->kernels, n_columns, n_inputs), 1);
+    carve(own, product_scratch_bytes((int)linear->weights[0]->n_columns), 1);
 }
 
 static void linear(const op_call *call)

@@ -71,7 +71,6 @@ void operand_multiply(const operand *x, product *p, row_span span, int first)
 {
     p->n_rows = MIN_OF(PANEL_ROWS, span.end - first);
     p->n_rows_after = span.end - first - p->n_rows;
-    p->repeats_inputs = first > span.first;
     size_t start_bytes = MIN_OF((size_t)PREFETCH_BYTES + p->row_bytes, p->n_rows * p->row_bytes);
     for (size_t at = 0; first == span.first && at < start_bytes; at += 64)
         __builtin_prefetch(p->weights + at);

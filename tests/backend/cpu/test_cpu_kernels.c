@@ -54,27 +54,6 @@ static void every_set_passes_the_selftest(void **state)
     }
 }
 
-/* The selftest cuts rows into long steps and short ones, so this also compares AMX's bits with
- * those of the vectors. */
-static void the_amx_kernels_pass_on_tiles_in_software(void **state)
-{
-    (void)state;
-#ifdef RORQUAL_HAVE_AMX
-    extern const cpu_kernels software_amx_kernels, avx512_vnni_kernels;
-    const cpu_kernels *sets[MAX_KERNEL_SETS];
-    for (int i = cpu_fast_kernels(sets); i-- > 0;)
-        if (sets[i] == &avx512_vnni_kernels) {
-            report r = run_selftest(open_cpu(&software_amx_kernels, 2),
-                                    "linear/,ffn/,experts/,harsh", true);
-            assert_string_equal(r.failures, "");
-            assert_true(r.totals.n_passed > 0);
-            return;
-        }
-#endif
-    print_message("skipped: that needs AVX-512, and a compiler that knows AMX\n");
-    skip();
-}
-
 static void long_runs_and_wide_rows_pass_too(void **state)
 {
     (void)state;
@@ -286,7 +265,7 @@ static void multiply_in_calls(const cpu_kernels *kernels, product p, const float
 {
     p.input_bytes = (size_t)p.n_columns / FAST_COLUMNS * QUANTISED_BYTES;
     uint8_t *quantised = aligned_alloc(64, round_up(p.n_inputs * p.input_bytes, 64));
-    p.scratch = aligned_alloc(64, product_scratch_bytes(kernels, p.n_columns, n_together));
+    p.scratch = aligned_alloc(64, product_scratch_bytes(p.n_columns));
     p.out_stride = PANEL_ROWS;
     assert_true(quantised && p.scratch);
     memset(out, 0, N_RESULTS * sizeof *out);
@@ -346,7 +325,6 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_set_passes_the_selftest),
-        cmocka_unit_test(the_amx_kernels_pass_on_tiles_in_software),
         cmocka_unit_test(long_runs_and_wide_rows_pass_too),
         cmocka_unit_test(the_selftest_finds_and_places_faults),
         cmocka_unit_test(the_thread_count_changes_no_bit),

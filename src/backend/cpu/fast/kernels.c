@@ -3,8 +3,6 @@
 #include "backend/cpu/fast/float_products.h"
 #ifdef __ARM_FEATURE_MATMUL_INT8
 #include "backend/cpu/fast/matrix_tiles.h"
-#elif defined(__AMX_INT8__)
-#include "backend/cpu/fast/amx_tiles.h"
 #else
 #include "backend/cpu/fast/tiles.h"
 #endif
@@ -23,20 +21,8 @@ SPECIALISE(tiles_in_pairs, multiply_tiles, TYPE_IQ2_XXS)
 SPECIALISE(tiles_with_minimums, multiply_tiles, TYPE_Q2_K)
 SPECIALISE(tiles_with_two_scales, multiply_tiles, EXPANDED)
 
-#ifdef __AMX_INT8__
-SPECIALISE(runs_of_bytes, multiply_runs, TYPE_Q8_0)
-SPECIALISE(runs_with_minimums, multiply_runs, TYPE_Q2_K)
-#endif
-
 INLINE void multiply_blocks(tensor_type type, const product *p)
 {
-#ifdef __AMX_INT8__
-    if (p->n_inputs >= AMX_INPUTS && type != EXPANDED) { /* whose scales are for half a run */
-        unpack_runs(type, p, p->scratch);
-        (has_minimums(type) ? runs_with_minimums : runs_of_bytes)(p);
-        return;
-    }
-#endif
     if (p->n_inputs == 1) {
         stream_rows(type, p, 1, 1);
     } else if (p->n_inputs <= STREAM_INPUTS) {
@@ -156,9 +142,6 @@ const cpu_kernels KERNELS = {
     .rounding = RUNS != 8    ? ROUNDS_OWN_WAY
                 : PAIRED_DOT ? ROUNDS_AS_AVX2
                              : ROUNDS_AS_VNNI,
-#ifdef __AMX_INT8__
-    .arranged_inputs = AMX_SIDE,
-#endif
     .quantise = quantise,
     .multiply = multiply,
     .swiglu = swiglu,

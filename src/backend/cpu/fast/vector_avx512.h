@@ -4,11 +4,7 @@
 
 #include <immintrin.h>
 
-#ifdef __AMX_INT8__
-#define INSTRUCTION_SET "AMX"
-#else
 #define INSTRUCTION_SET "AVX-512 VNNI"
-#endif
 #define SIGNED_DOT 0
 #define PAIRED_DOT 0
 #define N_REGISTERS 32
