@@ -37,26 +37,6 @@ void *pages_allocate_lazily(size_t size_bytes)
     return pages == MAP_FAILED ? NULL : pages;
 }
 
-void *pages_map_file(int fd, size_t size_bytes)
-{
-    char *room = pages_reserve(size_bytes + HUGE_PAGE_BYTES);
-    if (room)
-        munmap(room, size_bytes + HUGE_PAGE_BYTES);
-    void *hint = room ? room + -(uintptr_t)room % HUGE_PAGE_BYTES : NULL;
-    void *pages = mmap(hint, size_bytes, PROT_READ, MAP_SHARED, fd, 0);
-    return pages == MAP_FAILED ? NULL : pages;
-}
-
-void pages_join(const void *address)
-{
-#ifdef __linux__
-    enum { COLLAPSE = 25 }; /* MADV_COLLAPSE, which glibc's headers may lack */
-    madvise((char *)address - (uintptr_t)address % HUGE_PAGE_BYTES, HUGE_PAGE_BYTES, COLLAPSE);
-#else
-    (void)address;
-#endif
-}
-
 void pages_prefer_huge(const void *memory, size_t size_bytes)
 {
 #ifdef MADV_HUGEPAGE

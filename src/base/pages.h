@@ -6,8 +6,6 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { HUGE_PAGE_BYTES = 2 << 20 };
-
 /* Addresses without memory, or NULL. */
 void *pages_reserve(size_t size_bytes);
 /* Makes reserved pages usable. They are zeroed, and huge if possible. */
@@ -17,13 +15,6 @@ void *pages_allocate(size_t size_bytes);
 
 /* The same, but in small pages, and the system is not asked to have room for them all. */
 void *pages_allocate_lazily(size_t size_bytes);
-
-/* Read-only, at an address that allows huge pages; or NULL. */
-void *pages_map_file(int fd, size_t size_bytes);
-
-/* For a file in tmpfs, which by default has small pages: joins those of the huge page around the
- * address, in the file itself. Linux 6.1 and later can. */
-void pages_join(const void *address);
 
 /* For a part of any mapping, before it is first read. A cold file then loads sooner. */
 void pages_prefer_huge(const void *memory, size_t size_bytes);

@@ -313,8 +313,8 @@ static bool map_file(gguf *file, error *err)
                          S_ISDIR(status.st_mode) ? "a folder" : "not a regular file");
     if (status.st_size == 0)
         return true;
-    void *bytes = pages_map_file(file->fd, (size_t)status.st_size);
-    if (!bytes)
+    void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, file->fd, 0);
+    if (bytes == MAP_FAILED)
         return error_set(err, ERR_IO, "cannot map %s into memory: %s", file->path, strerror(errno));
     file->bytes = bytes;
     file->size_bytes = file->mapped_bytes = (size_t)status.st_size;

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MIB = 1 << 20, SMALLEST_PAGE_BYTES = 4096 };
+enum { MIB = 1 << 20, SMALLEST_PAGE_BYTES = 4096, HUGE_PAGE_BYTES = 2 * MIB };
 
 typedef struct {
     const uint8_t *data;
@@ -59,7 +59,6 @@ typedef struct {
     size_t skip_bytes, end_bytes; /* from the start of its first huge page */
     size_t first_turn;
     uint64_t nodes;
-    bool is_in_tmpfs;
 } touch_work;
 
 /* Any thread may take any task, so on several NUMA nodes the weights are interleaved. */
@@ -70,8 +69,6 @@ static void touch_huge_page(const void *context, int task, int thread)
     size_t first = MAX_OF((size_t)task * HUGE_PAGE_BYTES, work->skip_bytes);
     size_t size_bytes = MIN_OF(((size_t)task + 1) * HUGE_PAGE_BYTES, work->end_bytes) - first;
     const uint8_t *data = work->data + (first - work->skip_bytes);
-    if (work->is_in_tmpfs)
-        pages_join(data);
     for (size_t at = 0; at < size_bytes; at += SMALLEST_PAGE_BYTES)
         (void)((const volatile uint8_t *)data)[at];
     if (work->nodes & (work->nodes - 1))
@@ -90,12 +87,10 @@ static bool touch_weights(const cpu_device *cpu, progress report, error *err)
     bool going = true;
     uint64_t nodes = host_numa_nodes("");
     for (span *s = spans; going && s->data; s++) {
-        bool is_in_tmpfs = host_is_memory_file(s->fd);
-        if ((total < cpu->base.device.memory_bytes || is_in_tmpfs) && !s->in_slots) {
+        if ((total < cpu->base.device.memory_bytes || host_is_memory_file(s->fd)) && !s->in_slots) {
             pages_prefer_huge(s->data, s->size_bytes);
             size_t skip = (uintptr_t)s->data % HUGE_PAGE_BYTES;
-            touch_work work = {s->data, skip,       skip + s->size_bytes, done / HUGE_PAGE_BYTES,
-                               nodes,   is_in_tmpfs};
+            touch_work work = {s->data, skip, skip + s->size_bytes, done / HUGE_PAGE_BYTES, nodes};
             pool_run(cpu->pool, (int)DIV_UP(work.end_bytes, HUGE_PAGE_BYTES), touch_huge_page,
                      &work);
         }

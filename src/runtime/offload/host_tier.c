@@ -172,28 +172,6 @@ static void unmap_all(host_tier *tier)
     }
 }
 
-static void join_page(const void *context, int task, int thread)
-{
-    (void)thread;
-    pages_join((const char *)context + (size_t)task * HUGE_PAGE_BYTES);
-}
-
-/* For the CPU's experts. Pinned pages cannot be joined any more. */
-static bool join_pages(const pinning *p)
-{
-    thread_pool *pool;
-    if (!pool_open(COPIERS, &pool, p->err))
-        return false;
-    for (int i = 0; i < p->n_tensors; i++) {
-        const tensor *t = tensor_at(p, i);
-        size_t reach = (uintptr_t)t->data % HUGE_PAGE_BYTES + t->size_bytes;
-        if (host_is_memory_file(t->fd))
-            pool_run(pool, (int)DIV_UP(reach, HUGE_PAGE_BYTES), join_page, t->data);
-    }
-    pool_close(pool);
-    return true;
-}
-
 static outcome pin_all(pinning *p, page_range *ranges)
 {
     outcome result = pin_file_mapping(p, ranges);
@@ -270,8 +248,7 @@ bool host_tier_open(host_tier *tier, backend *device, expert_layout *layout, con
         return choose_by(&p, REFUSED);
     page_range *ranges = calloc((size_t)p.n_tensors + 1, sizeof *ranges);
     tier->mappings = calloc((size_t)p.n_tensors + 1, sizeof *tier->mappings);
-    bool ok = ranges && tier->mappings ? join_pages(&p) && choose_by(&p, pin_all(&p, ranges))
-                                       : error_no_memory(err);
+    bool ok = ranges && tier->mappings ? choose_by(&p, pin_all(&p, ranges)) : error_no_memory(err);
     free(ranges);
     return ok;
 }
