@@ -256,8 +256,7 @@ static bool cuda_load(backend *b, const plan *p, const backend_limits *limits, p
     unload(&g->loaded);
     if (lay_out(g, &g->loaded, p, limits, err) && upload_weights(g, report, err) &&
         allocate_state(g, err)) {
-        /* With nothing to repack, two keep the bus busy, and the CPU's experts get the cores. */
-        b->device.n_readers = g->loaded.weights.is_hybrid ? 2 : 0;
+        b->device.n_readers = g->loaded.weights.is_hybrid ? HYBRID_READERS : 0;
         return true;
     }
     unload(&g->loaded);

@@ -3,10 +3,9 @@
 #include "backend/cpu/cpu.h"
 #include "base/host.h"
 #include "plan/build.h"
+#include "runtime/offload/readers.h"
 
 #include <stdlib.h>
-
-enum { CORES_TO_SHARE = 8, READER_CORES = 2 };
 
 host_rounding host_experts_rounding(const plan *p)
 {
@@ -25,9 +24,9 @@ host_rounding host_experts_rounding(const plan *p)
 static bool open_cpu(const backend_limits *limits, backend **out, error *err)
 {
     int n_cores = MIN_OF(host_core_count(""), POOL_MAX_THREADS);
-    int n_threads = limits->n_threads           ? limits->n_threads
-                    : n_cores >= CORES_TO_SHARE ? n_cores - READER_CORES
-                                                : n_cores;
+    int n_threads = limits->n_threads          ? limits->n_threads
+                    : n_cores >= CORES_TO_SPIN ? n_cores - HYBRID_READERS
+                                               : n_cores;
     const cpu_kernels *sets[MAX_KERNEL_SETS];
     for (int i = 0, n = cpu_fast_kernels(sets); i < n; i++)
         if (sets[i]->rounding == limits->rounding)

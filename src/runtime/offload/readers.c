@@ -18,7 +18,6 @@ enum {
     READERS = 4,
     STAGED_READERS = MAX_FILLERS, /* each also copies, from the page cache */
     LEAST_GUESS_DEPTH = 2,
-    CORES_TO_SPIN = 8,
 };
 
 /* A matrix crosses PCIe in about the time that waking a thread takes, so with cores to spare the

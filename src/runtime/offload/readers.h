@@ -7,6 +7,8 @@
 #include "runtime/offload/sources.h"
 #include "runtime/offload/stats.h"
 
+enum { CORES_TO_SPIN = 8 }; /* with so many, the readers of pinned experts stay awake */
+
 typedef enum {
     LOAD_NOW,   /* the step is waiting for it */
     LOAD_SOON,  /* it will be needed */
