@@ -71,11 +71,13 @@ static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2)
     int count = *a.header.count, stride = gridDim.y * a.block_rows;
     int column = blockIdx.x * HC_CHUNK_COLUMNS + 16 * warp_id() + 4 * t;
     uint2 weights[HC_STREAMS][FN_ROWS / 8];
+    if (a.fn) {
 #pragma unroll
-    for (int i = 0; i < HC_STREAMS * FN_ROWS / 8 && a.fn; i++) {
-        int fn_row = min(i / HC_STREAMS * 8 + g, a.n_fn_rows - 1);
-        weights[i % HC_STREAMS][i / HC_STREAMS] =
-            at<uint2>(a.fn + (fn_row * HC_STREAMS + i % HC_STREAMS) * a.width + column);
+        for (int i = 0; i < HC_STREAMS * FN_ROWS / 8; i++) {
+            int fn_row = min(i / HC_STREAMS * 8 + g, a.n_fn_rows - 1);
+            weights[i % HC_STREAMS][i / HC_STREAMS] =
+                at<uint2>(a.fn + (fn_row * HC_STREAMS + i % HC_STREAMS) * a.width + column);
+        }
     }
     launch.begin();
 
