@@ -15,7 +15,7 @@ static device_info card(double bytes_per_second)
 {
     return (device_info){.bytes_per_second = bytes_per_second,
                          .bus_bytes_per_second = 50e9,
-                         .layer_seconds = 48e-6,
+                         .layer_seconds = 40e-6,
                          .own_memory = true};
 }
 
@@ -27,7 +27,7 @@ static void it_is_near_what_was_measured(void **state)
         double bandwidth;
         token_work work;
         double measured;
-    } cases[] = {{4600e9, flash, 239},
+    } cases[] = {{4600e9, flash, 260},
                  {4600e9, {61, 27.6e9, 6.8e9, .cached_share = 1}, 81.4},
                  {4600e9, {78, 19e9, 5.9e9, .cached_share = 1}, 89.9},
                  {3200e9, {43, 7.73e9, 1.83e9, 0.9, .share_in_ram = 1}, 116},

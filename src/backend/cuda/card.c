@@ -167,7 +167,7 @@ bool card_describe(gpu *g, error *err)
                             .free_bytes = free_bytes,
                             .total_bytes = total_bytes};
     info->overlaps = true;
-    info->layer_seconds = g->traits.has_overlap ? 48e-6 : 80e-6; /* as on an H200 */
+    info->layer_seconds = g->traits.has_overlap ? 40e-6 : 70e-6; /* on an H200, with --as-card */
     gpu_memory_describe(&driver, info);
     /* Long steps give each expert enough rows to fill the tensor cores, for about 3 GiB. */
     info->prefill_rows = total_bytes >> 30 >= 40 ? 8192 : 2048;
