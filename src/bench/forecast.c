@@ -1,7 +1,6 @@
 #include "bench/forecast.h"
 
 #include "base/clock.h"
-#include "base/host.h"
 #include "base/pages.h"
 #include "base/pool.h"
 #include "base/util.h"
@@ -160,7 +159,7 @@ bool forecast_model(const model *m, const memory_plan *memory, int n_threads, do
     if (memory->cache_bytes) {
         double all_bytes = (double)memory->streamed_bytes;
         work.cached_share = (double)memory->cache_bytes / all_bytes;
-        work.share_in_ram = host_is_memory_file(ffn->gate->fd) ? 1 : host_tier_share(all_bytes);
+        work.share_in_ram = host_tier_share(ffn->gate->fd, all_bytes);
     }
     expert_shape shape = {ffn->gate->type,        ffn->down->type, m->width,
                           (int)ffn->gate->n_rows, m->n_experts,    m->n_experts_used};

@@ -63,7 +63,7 @@ static void print_entry(const catalogue_entry *e, const backend *b, uint64_t mem
         /* A token reads one row of the embedding. */
         token_work work = {n->n_layers, 0.9 * (double)n->dense_bytes,
                            n->used_share * all_expert_bytes(e), share_that_fits(e, memory_bytes),
-                           .share_in_ram = host_tier_share(all_expert_bytes(e))};
+                           .share_in_ram = host_tier_share(-1, all_expert_bytes(e))};
         work.is_hybrid = !device_uses_host_memory(&b->device) && hybrid_pays(work.cached_share);
         double rate = forecast_speed(b->api->name, &b->device, rates[e->expert_bits > 2], work);
         snprintf(speed, sizeof speed, "%.*f", rate < 10, rate);

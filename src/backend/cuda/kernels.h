@@ -193,8 +193,7 @@ typedef struct {
     /* Experts, if `lists.batches` is set; the output has a row for each choice. So has the input
      * if `row_scales` is set. */
     expert_lists lists;
-    routing
-        router; /* if it has scores, a step of one row finds its experts here, not in the lists */
+    routing router;          /* if it has scores, a step's only row finds its experts here */
     const float *row_scales; /* of the output; may be NULL */
     /* If set, a few rows of this are normalised on the way in, and `in` gets the result. */
     const float *unnormed;
@@ -511,6 +510,18 @@ typedef struct {
 } state_args;
 kernel_launch state_kernel(const state_args *a, int max_rows);
 
+enum { SCATTER_PIECES = 64 };
+
+/* From pinned memory. */
+typedef struct {
+    struct scatter_piece {
+        const uint32_t *from;
+        uint32_t *to;
+        int n_words;
+    } pieces[SCATTER_PIECES];
+} scatter_args;
+kernel_launch scatter_kernel(int n_pieces);
+
 /* Does nothing, so that a profile has an end. */
 kernel_launch idle_kernel(void);
 
@@ -529,18 +540,6 @@ kernel_launch sample_kernel(int max_rows);
 /* ---- Probes: rows.cu ---- */
 
 /* Reports what the code that the driver loaded was compiled for. */
-enum { SCATTER_PIECES = 64 };
-
-/* From pinned memory. */
-typedef struct {
-    struct scatter_piece {
-        const uint32_t *from;
-        uint32_t *to;
-        int n_words;
-    } pieces[SCATTER_PIECES];
-} scatter_args;
-kernel_launch scatter_kernel(int n_pieces);
-
 typedef struct {
     gpu_traits *out;
 } traits_args;

@@ -12,6 +12,7 @@
 
 _Static_assert(TOKENS_A_PAGE == PAGE_TOKENS, "kernels cannot include the plan");
 _Static_assert(sizeof(draw_args) == sizeof(sample_params), "kernels read them as they are");
+
 enum {
     SCRATCH_BYTES_PER_ROW = 1 << 20,
     STREAMED_ROWS = 4096, /* a prefill step reads every expert that is not cached */

@@ -1,6 +1,5 @@
 #include "engine/draft/setup.h"
 
-#include "base/host.h"
 #include "base/util.h"
 #include "runtime/offload/host_tier.h"
 
@@ -24,13 +23,10 @@ draft_mode draft_mode_of(const engine_options *options)
 static bool streams_fast(const model *m, const memory_plan *p)
 {
     return !device_uses_host_memory(&p->device) && 2 * p->cache_bytes >= p->streamed_bytes &&
-           (host_is_memory_file(m->file->fd) || host_tier_share((double)p->streamed_bytes) >= 1);
+           host_tier_share(m->file->fd, (double)p->streamed_bytes) >= 1;
 }
 
-static bool cache_needs_it(error *why)
-{
-    return error_set(why, ERR_MEMORY, "the expert cache needs the memory of a draft model");
-}
+static const char cache_needs_it[] = "the expert cache needs the memory of a draft model";
 
 /* With the drafter added. The plan without it fits. */
 static bool can_spare(const model *m, const engine_options *options, const memory_plan *without,
@@ -44,8 +40,8 @@ static bool can_spare(const model *m, const engine_options *options, const memor
     /* Hybrid mode must not come with the drafter, since it changes a reply's last bits. */
     if (fits && without->cache_bytes &&
         (!streams_fast(m, &with) || with.limits.rounding != without->limits.rounding))
-        return cache_needs_it(why);
-    return (fits && !with.cache_bytes == !without->cache_bytes &&
+        return error_set(why, ERR_MEMORY, "%s", cache_needs_it);
+    return (fits && (with.cache_bytes > 0) == (without->cache_bytes > 0) &&
             with.limits.max_tokens >= least_context) ||
            error_set(why, ERR_MEMORY, "there is no memory to spare for %s beside the model",
                      m->plan.drafter.name);
@@ -59,8 +55,9 @@ static bool try_drafter(model *m, const engine_options *options, draft_note *not
     /* If the model itself cannot run, engine_open() will say so. */
     if (!(m->has_own_drafter || path) || !engine_plan_memory(m, options, &without, &why))
         return true;
-    if ((!without.cache_bytes || streams_fast(m, &without) || cache_needs_it(&why)) &&
-        model_add_drafter(m, path, &why) && can_spare(m, options, &without, &why))
+    if (without.cache_bytes > 0 && !streams_fast(m, &without))
+        error_format(&why, ERR_MEMORY, "%s", cache_needs_it);
+    else if (model_add_drafter(m, path, &why) && can_spare(m, options, &without, &why))
         return true;
     snprintf(note->text, sizeof note->text, "drafting by prompt lookup only: %s", why.message);
     return !m->plan.drafter.name || model_drop_drafter(m, err);

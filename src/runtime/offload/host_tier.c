@@ -190,10 +190,10 @@ static outcome pin_all(pinning *p, page_range *ranges)
     return result;
 }
 
-double host_tier_share(double expert_bytes)
+double host_tier_share(int fd, double expert_bytes)
 {
     double room_bytes = (1 - 1.0 / HOST_SHARE_LEFT_FREE) * (double)host_memory_bytes("");
-    return MIN_OF(room_bytes / expert_bytes, 1);
+    return host_is_memory_file(fd) ? 1 : MIN_OF(room_bytes / expert_bytes, 1);
 }
 
 static bool has_room(pinning *p)

@@ -13,8 +13,8 @@ typedef struct {
     int n_mappings;
 } host_tier;
 
-/* The share of that many bytes of experts that the host has room for. */
-double host_tier_share(double expert_bytes);
+/* The share of that many bytes of experts that the host has room for. Their file may be -1. */
+double host_tier_share(int fd, double expert_bytes);
 
 /* Chooses the route. For ROUTE_PINNED it sets the banks' `pinned`. Fails only if cancelled, out of
  * memory, or the file cannot be read. */

@@ -1,6 +1,5 @@
 /* Attention of a decode step, where latency counts. A block takes 16 heads and a split of one row's
- * list, or several in turn. The splits depend on that list alone; a second kernel merges the
- * splits.
+ * list, or several in turn. The splits depend on that list alone; a second kernel merges them.
  *
  * A warp takes 64 columns, one block of the packed rows, from memory straight into fragments. Only
  * the scores pass through shared memory. */

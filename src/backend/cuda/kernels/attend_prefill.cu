@@ -115,9 +115,8 @@ class HeadSlice
     {
         PanelSums<TILE_ROWS> scores = {};
         uint32_t own = tile + Tile::offset(0, slice * WIDTH / 8);
-#pragma unroll
-        for (int i = 0; WGMMA && i < TILE_ROWS / 2; i++)
-            pin_register(scores.values[i]);
+        if constexpr (WGMMA)
+            Products<WGMMA>::settle(scores);
         Products<WGMMA>::begin();
 #pragma unroll
         for (int k = 0; k < WIDTH / 32; k++)
@@ -127,9 +126,8 @@ class HeadSlice
         Products<WGMMA>::commit();
         meanwhile();
         Products<WGMMA>::template wait<0>();
-#pragma unroll
-        for (int i = 0; WGMMA && i < TILE_ROWS / 2; i++)
-            pin_register(scores.values[i]);
+        if constexpr (WGMMA)
+            Products<WGMMA>::settle(scores);
         settle();
         auto *quads = reinterpret_cast<float(*)[4]>(scores.values);
         add_slices(quads);
