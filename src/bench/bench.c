@@ -18,6 +18,8 @@ enum {
     BLOCK_STEPS = 32,
     PROFILED_STEPS = 8,
     MOST_PROFILED_ROWS = 4096,
+    SHORT_TURN_ROWS = 20,
+    TURN_ROWS = 200,
     /* For each decode step that would be timed. Chance makes a run's speed vary. */
     DRAFTED_TOKENS = 8,
     DRAFTED_WARM_UP_TOKENS = 2,
@@ -34,7 +36,7 @@ typedef struct {
     uint8_t *snapshot;
     int32_t *tokens; /* room for one prefill step */
     random_source random;
-    step_profile decode_profile, prefill_profile;
+    step_profile profiles[N_PROFILES];
     drafting drafting;
     error *err;
 } bench;
@@ -114,17 +116,19 @@ static int slowest_first(const void *a, const void *b)
     return (x < y) - (x > y);
 }
 
-static bool profile(bench *b, bool prefill, sequence *const *streams, int n_streams, int n_rows,
-                    step_profile *out)
+static bool profile(bench *b, int kind, sequence *const *streams, int n_rows, bench_result *result)
 {
     runner *r = &b->engine->runner;
+    step_profile *out = &b->profiles[kind];
+    result->profiles[kind] = out;
     if (!runner_start_profile(r, b->err))
         return false;
     double start = clock_seconds();
-    int n_steps = 0;
-    bool ok;
+    int n_steps = 0, length = streams[0]->length;
+    bool ok, prefill = kind > PROFILE_BLOCK;
     do
-        ok = greedy_step(b, prefill, streams, n_streams, n_rows);
+        ok = greedy_step(b, prefill, streams, prefill ? 1 : result->streams, n_rows) &&
+             (kind != PROFILE_BLOCK || sequence_roll_back(streams[0], length, b->err));
     while (++n_steps < PROFILED_STEPS && ok && !prefill && clock_seconds() - start < 1);
     ok = ok && runner_end_profile(r, out, b->err);
     for (profile_line *line = out->lines; line < out->lines + out->n_lines; line++) {
@@ -216,8 +220,9 @@ static bool time_steps(bench *b, sequence *const *streams, bench_result *r)
     if (!time_decoding(b, streams, r) || (r->streams == 1 && !time_blocks(b, r)) ||
         (b->options->measures_energy && !measure_energy(b, streams, r)))
         return false;
-    r->decode_profile = b->options->profile ? &b->decode_profile : NULL;
-    return !r->decode_profile || profile(b, false, streams, r->streams, 1, &b->decode_profile);
+    return !b->options->profile ||
+           ((r->streams > 1 || profile(b, PROFILE_BLOCK, streams, BENCH_BLOCK_ROWS, r)) &&
+            profile(b, PROFILE_DECODE, streams, 1, r));
 }
 
 /* A first request builds the graphs and times the steps, as a server's first requests do. */
@@ -248,6 +253,20 @@ static bool measure_streams(bench *b, int index, bench_result *r)
     return ok && sequence_restore(b->trunk, r->depth, b->snapshot, b->err);
 }
 
+/* Leaves the trunk as it was. */
+static bool profile_prefills(bench *b, bench_result *r)
+{
+    int most = MIN_OF(MIN_OF(b->engine->memory.prefill_rows, MOST_PROFILED_ROWS), r->depth);
+    const int rows[N_PROFILES] = {[PROFILE_SHORT_TURN] = SHORT_TURN_ROWS,
+                                  [PROFILE_TURN] = TURN_ROWS,
+                                  [PROFILE_PREFILL] = most};
+    bool ok = true;
+    for (int kind = PROFILE_SHORT_TURN; ok && kind < N_PROFILES; kind++)
+        ok = rows[kind] > most || (profile(b, kind, &b->trunk, rows[kind], r) &&
+                                   sequence_restore(b->trunk, r->depth, b->snapshot, b->err));
+    return ok;
+}
+
 static bool measure_depth(bench *b, int depth)
 {
     const bench_options *o = b->options;
@@ -265,14 +284,11 @@ static bool measure_depth(bench *b, int depth)
         return error_no_memory(b->err);
     if (!sequence_save(b->trunk, depth, b->snapshot, b->err))
         return false;
-    int n_rows = MIN_OF(MIN_OF(b->engine->memory.prefill_rows, MOST_PROFILED_ROWS), depth);
-    if (o->profile && !(profile(b, true, &b->trunk, 1, n_rows, &b->prefill_profile) &&
-                        sequence_restore(b->trunk, depth, b->snapshot, b->err)))
-        return false;
     for (int i = 0; i < o->n_streams; i++) {
         bench_result r = {.depth = depth, .streams = o->streams[i], .prefill_tps = prefill_tps};
         r.prefill_experts = experts;
-        r.prefill_profile = o->profile && i == 0 ? &b->prefill_profile : NULL;
+        if (o->profile && i == 0 && !profile_prefills(b, &r))
+            return false;
         for (int k = 0; k < MAX_OF(o->n_acceptances, 1); k++)
             if (!measure_streams(b, k, &r))
                 return false;

@@ -7,6 +7,16 @@
 
 enum { BENCH_MAX_POINTS = 16, BENCH_BLOCK_ROWS = 6 };
 
+/* The steps that are profiled. A turn is a short prefill, as after an agent's tool has run. */
+enum {
+    PROFILE_DECODE,
+    PROFILE_BLOCK,
+    PROFILE_SHORT_TURN,
+    PROFILE_TURN,
+    PROFILE_PREFILL,
+    N_PROFILES
+};
+
 typedef struct {
     const char *backend;
     const char *device;
@@ -27,8 +37,7 @@ typedef struct {
                         * only where streams is 1 */
     uint64_t
         memory_bytes; /* by the memory plan: weights, expert cache, scratch, rings, pages in use */
-    const step_profile *decode_profile,
-        *prefill_profile;                          /* if asked for: of a step, slowest first */
+    const step_profile *profiles[N_PROFILES];      /* or NULL; their lines come slowest first */
     draft_bench_result drafting[BENCH_MAX_POINTS]; /* for each acceptance */
     expert_stats prefill_experts, decode_experts;  /* in the timed stretches, if they stream */
 } bench_result;

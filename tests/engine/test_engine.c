@@ -231,11 +231,16 @@ static void check_result(void *context, const bench_result *r)
     assert_int_equal(r->n_decode_steps, 3);
     assert_true(r->prefill_tps > 0 && r->decode_tps > 0 && r->bandwidth_share > 0);
     assert_int_equal(r->block_cost > 0, r->streams == 1);
-    assert_int_equal(r->decode_profile->n_rows, r->streams);
+    const int rows[N_PROFILES] = {r->streams, BENCH_BLOCK_ROWS, 20, r->depth < 200 ? 0 : 200,
+                                  r->depth};
+    for (int kind = 0; kind < N_PROFILES; kind++)
+        assert_int_equal(r->profiles[kind] ? r->profiles[kind]->n_rows : 0,
+                         kind == PROFILE_DECODE || r->streams == 1 ? rows[kind] : 0);
+    const step_profile *decode = r->profiles[PROFILE_DECODE];
     int n_ops = 0, n_named = 0;
-    for (int i = 0; i < r->decode_profile->n_lines; i++) {
-        n_ops += r->decode_profile->lines[i].n_stages;
-        n_named += strcmp(r->decode_profile->lines[i].name, "linear attn_q_b") == 0;
+    for (int i = 0; i < decode->n_lines; i++) {
+        n_ops += decode->lines[i].n_stages;
+        n_named += strcmp(decode->lines[i].name, "linear attn_q_b") == 0;
     }
     assert_int_equal(n_ops, speck->plan.n_ops - SAMPLE_INPUTS);
     assert_int_equal(n_named, 1);

@@ -20,6 +20,12 @@ typedef struct {
     int n_results;
 } bench_report;
 
+static const char *const profile_names[N_PROFILES] = {[PROFILE_DECODE] = "decode",
+                                                      [PROFILE_BLOCK] = "block",
+                                                      [PROFILE_SHORT_TURN] = "short_turn",
+                                                      [PROFILE_TURN] = "turn",
+                                                      [PROFILE_PREFILL] = "prefill"};
+
 static double line_gb_per_second(const profile_line *line)
 {
     return line->seconds > 0 ? line->bytes / line->seconds / 1e9 : 0;
@@ -87,9 +93,10 @@ static void print_row(const bench_result *r, const count_list *acceptances, bool
     print_experts("prefill", &r->prefill_experts);
     print_experts("decode", &r->decode_experts);
     print_drafting(r, acceptances);
-    print_profile("decode", r->decode_profile);
-    print_profile("prefill", r->prefill_profile);
-    if (r->decode_profile)
+    for (int kind = 0; kind < N_PROFILES; kind++)
+        print_profile(profile_names[kind > PROFILE_BLOCK ? PROFILE_PREFILL : kind],
+                      r->profiles[kind]);
+    if (r->profiles[PROFILE_DECODE])
         putchar('\n');
 }
 
@@ -98,7 +105,7 @@ static void print_json_profile(const char *key, const step_profile *p)
 {
     if (!p)
         return;
-    printf(", \"%s\": {\"rows\": %d, \"ops\": [", key, p->n_rows);
+    printf(", \"%s_profile\": {\"rows\": %d, \"ops\": [", key, p->n_rows);
     for (const profile_line *line = p->lines; line < p->lines + p->n_lines; line++)
         printf("%s{\"op\": \"%s\", \"count\": %d, \"seconds\": %.6g, \"gb_per_second\": %.6g}",
                line > p->lines ? ", " : "", line->name, line->n_stages, line->seconds,
@@ -144,8 +151,8 @@ static void print_json(const bench_result *r, const count_list *acceptances)
     print_json_experts("prefill_experts", &r->prefill_experts);
     print_json_experts("decode_experts", &r->decode_experts);
     print_json_drafting(r, acceptances);
-    print_json_profile("decode_profile", r->decode_profile);
-    print_json_profile("prefill_profile", r->prefill_profile);
+    for (int kind = 0; kind < N_PROFILES; kind++)
+        print_json_profile(profile_names[kind], r->profiles[kind]);
     printf("}\n");
 }
 
