@@ -49,7 +49,7 @@ struct readers {
     event has_work, has_ended;
     expert_load queues[URGENCY_COUNT]; /* each heads a ring of loads with matrices to start */
     expert_load *ended;
-    int n_reading;
+    int n_reading, most_reading;
     int guess_depth; /* a guess starts only while fewer matrices are being read */
     int n_guessed;   /* matrices, since the last pacing */
     bool closing;
@@ -103,7 +103,7 @@ static void enqueue(readers *r, expert_load *load)
     load->next = &r->queues[load->urgency];
     load->previous = load->next->previous;
     load->previous->next = load->next->previous = load;
-    wake(&r->has_work, load->n_wanted - load->n_started);
+    wake(&r->has_work, MIN_OF(load->n_wanted - load->n_started, r->most_reading - r->n_reading));
 }
 
 static void dequeue(expert_load *load)
@@ -123,6 +123,8 @@ static void end_if_done(readers *r, expert_load *load)
 
 static expert_load *next_load(readers *r)
 {
+    if (r->n_reading >= r->most_reading)
+        return NULL;
     for (int i = 0; i < (r->n_reading < r->guess_depth ? URGENCY_COUNT : LOAD_GUESS); i++)
         if (r->queues[i].next != &r->queues[i])
             return r->queues[i].next;
@@ -233,6 +235,7 @@ bool readers_open(backend *device, const expert_layout *layout, const sources *f
                    .files = files,
                    .route = route,
                    .spins = route == ROUTE_PINNED && host_core_count("") >= CORES_TO_SPIN,
+                   .most_reading = MAX_FILLERS,
                    .guess_depth = LEAST_GUESS_DEPTH};
     pthread_mutex_init(&r->mutex, NULL);
     pthread_cond_init(&r->has_work.condition, NULL);
@@ -328,6 +331,17 @@ void readers_pace(readers *r)
     lock(r);
     r->guess_depth = MAX_OF(r->n_reading ? r->n_guessed / 2 : r->n_guessed, LEAST_GUESS_DEPTH);
     r->n_guessed = 0;
+    unlock(r);
+}
+
+/* A copy that preempts one of the CPU's threads holds them all up. A disk needs more readers than
+ * there are spare cores, but those mostly sleep. */
+void readers_leave_cores(readers *r, bool to_host)
+{
+    lock(r);
+    int before = r->most_reading;
+    r->most_reading = !to_host ? MAX_FILLERS : r->route == ROUTE_SCARCE ? READERS : HYBRID_READERS;
+    wake(&r->has_work, r->most_reading - before);
     unlock(r);
 }
 

@@ -59,6 +59,8 @@ size_t readers_hurry(readers *r, expert_load *load);
 void readers_cancel(readers *r, expert_load *load);
 /* Call this when the guesses so far are due. */
 void readers_pace(readers *r);
+/* Whether the CPU computes experts too, so that few matrices may be read at once. */
+void readers_leave_cores(readers *r, bool to_host);
 
 /* The loads that have ended, whole or not, linked by `next`. With `wait`, at least one. */
 expert_load *readers_collect(readers *r, bool wait);
