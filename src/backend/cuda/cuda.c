@@ -278,7 +278,7 @@ static bool cuda_map_page(backend *b, int sequence_id, int index, int page, erro
         return card_explain(g, err);
     uint8_t *address = page_address(l, page);
     size_t entry = (size_t)sequence_id * (size_t)pages_per_sequence(&l->limits) + (size_t)index;
-    return copy_to_device(g, l->page_tables + entry, &address, sizeof address, err);
+    return queue_write(g, l->page_tables + entry, &address, sizeof address, err);
 }
 
 static uint8_t *state_address(const struct loaded *l, region r)
@@ -302,7 +302,7 @@ static bool cuda_write(backend *b, region to, const void *data, error *err)
     gpu *g = use_card(b);
     if (to.kind == REGION_VALUE)
         return value_write(g, to, data, err);
-    return copy_to_device(g, state_address(&g->loaded, to), data, to.size_bytes, err);
+    return queue_write(g, state_address(&g->loaded, to), data, to.size_bytes, err);
 }
 
 static int32_t checkpoint_distance(const plan *p, const step_row *row)

@@ -128,21 +128,39 @@ static bool has_all_experts(const encoder *e, const op *experts)
            experts->ffn.gate->n_matrices == width_of(e, route->in[0]);
 }
 
+static const op *last_user(const encoder *e, value v)
+{
+    return &e->plan->ops[e->plan->values[v].last_use];
+}
+
 /* Then the lists follow the ids, and no second kernel has to make them. */
 static bool router_sorts(const encoder *e, value ids)
 {
-    const op *user = &e->plan->ops[e->plan->values[ids].last_use];
+    const op *user = last_user(e, ids);
     return !e->shape.prefill && user->kind == OP_EXPERTS && has_all_experts(e, user);
 }
 
-/* Each batch has a choice, and each expert at most one batch that is not full. */
-static expert_lists take_lists(encoder *e, value ids, int n_experts, bool after_ids)
+static int batch_rows(const encoder *e, const ffn_op *ffn, int n_choices, int n_experts)
 {
+    if (e->loaded->weights.is_hybrid)
+        return hybrid_batch_rows(n_choices);
+    if (!e->many_rows)
+        return VECTOR_BATCH_ROWS;
+    const tensor *matrices[] = {ffn->gate, ffn->up, ffn->down};
+    int n_rows = MATRIX_BATCH_ROWS;
+    for (size_t i = 0; i < COUNT_OF(matrices); i++)
+        n_rows = MIN_OF(n_rows, matmul_batch_rows(tiled_type(matrices[i]->type), n_choices,
+                                                  n_experts, e->traits));
+    return n_rows;
+}
+
+/* Each batch has a choice, and each expert at most one batch that is not full. */
+static expert_lists take_lists(encoder *e, const op *experts, bool after_ids)
+{
+    value ids = experts->in[1];
     int n_used = width_of(e, ids), n_choices = e->max_rows * n_used;
-    n_experts = MIN_OF(n_experts, MAX_EXPERTS);
-    int n_rows = e->loaded->weights.is_hybrid ? hybrid_batch_rows(n_choices)
-                 : e->many_rows ? matmul_batch_rows(e->max_rows, n_used, n_experts, e->traits)
-                                : VECTOR_BATCH_ROWS;
+    int n_experts = (int)MIN_OF(experts->ffn.gate->n_matrices, MAX_EXPERTS);
+    int n_rows = batch_rows(e, &experts->ffn, n_choices, n_experts);
     int n_batches = MIN_OF(n_choices, n_experts + n_choices / n_rows);
     size_t size_bytes = (n_batches + 1) * (sizeof(expert_batch) + n_rows * sizeof(int32_t));
     expert_batch *count = after_ids ? take_tail(e, ids, size_bytes) : take_work(e, 1, size_bytes);
@@ -167,7 +185,7 @@ static void encode_route(encoder *e, const op *o)
 {
     route_args a = {e->header, routing_of(e, o), .lists.n_used = o->route.n_used};
     if (router_sorts(e, o->out[0]))
-        a.lists = take_lists(e, o->out[0], a.router.n_experts, true);
+        a.lists = take_lists(e, last_user(e, o->out[0]), true);
     launch(e, route_kernel(&a, e->max_rows), &a.header);
 }
 
@@ -205,7 +223,7 @@ static void encode_routed(encoder *e, const stage *s, int first, routing router)
 {
     const op *o = s->ops[first];
     bool is_sorted = has_all_experts(e, o) && router_sorts(e, o->in[1]);
-    expert_lists lists = take_lists(e, o->in[1], (int)o->ffn.gate->n_matrices, is_sorted);
+    expert_lists lists = take_lists(e, o, is_sorted);
     device_rows products = {data_of(e, o->out[0]), (int)o->ffn.down->n_rows, ROWS_F32};
     if (o->in[3])
         products = take_rows(e, lists.n_used, products.width, ROWS_F32);

@@ -22,7 +22,7 @@ static bool takes_residual(const schedule *order, const stage *s, const op *next
 static bool takes_router(const schedule *order, const stage *s, const op *next)
 {
     const op *scores = s->ops[0];
-    if (order->prefill || scores->linear.n_groups > 1 || scores->linear.n_weights > 1)
+    if (scores->linear.n_groups > 1 || scores->linear.n_weights > 1)
         return false;
     if (s->n_ops == 1)
         return next->kind == OP_ROUTE && next->in[0] == scores->out[0];

@@ -146,7 +146,7 @@ cudaError_t launch_kernel(kernel_launch kernel, void *args, cudaStream_t stream)
 /* ---- transfer.c ---- */
 
 bool copy_to_device(gpu *g, void *to, const void *from, size_t size_bytes, error *err);
-/* The same for whole words, but they may wait for send_writes(), which other copies call. */
+/* The same, but the bytes may wait for send_writes(), which other copies call. */
 bool queue_write(gpu *g, void *to, const void *from, size_t size_bytes, error *err);
 bool send_writes(gpu *g, error *err);
 void forget_reads(gpu *g);

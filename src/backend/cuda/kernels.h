@@ -29,7 +29,7 @@ enum {
 
     VECTOR_BATCH_ROWS = 2,   /* rows that share one pass over an expert in a decode step */
     SKINNY_ROWS = 16,        /* in a prefill step that gives an expert few */
-    MATRIX_BATCH_ROWS = 128, /* at most, in a prefill step */
+    MATRIX_BATCH_ROWS = 160, /* at most, in a prefill step */
     ATTENTION_SPLITS = 20,   /* blocks that may share one decode row's list of cache rows */
     SCORE_GROUP = 16,        /* the indexer keeps the largest of each so many scores */
     HC_CHUNK_COLUMNS = 128,
@@ -219,7 +219,7 @@ bool expert_matvec_takes_floats(tensor_type type); /* an unbounded input as it i
 kernel_launch expert_matvec_kernel(matmul_args *a, int max_rows, const gpu_traits *gpu);
 kernel_launch matmul_kernel(matmul_args *a, int max_rows, const gpu_traits *gpu);
 kernel_launch skinny_matmul_kernel(matmul_args *a, int max_rows, const gpu_traits *gpu);
-int matmul_batch_rows(int max_rows, int n_used, int n_experts, const gpu_traits *gpu);
+int matmul_batch_rows(tensor_type type, int n_choices, int n_experts, const gpu_traits *gpu);
 
 /* ---- Experts with the CPU's arithmetic: hybrid_round.cu, hybrid_matmul.cu ---- */
 

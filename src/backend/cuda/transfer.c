@@ -9,7 +9,7 @@ enum {
     WINDOW_BYTES = 8 << 20, /* the logits of a whole decode step */
     EARLY_BYTES = 512 << 10,
     QUEUE_WORDS = 4 << 20,
-    MOST_QUEUED_BYTES = 128 << 10, /* of one write */
+    PIECE_WORDS = 16 << 10, /* for one block */
 };
 
 static const char doing[] = "copying from the device", writing[] = "copying to the device";
@@ -39,26 +39,38 @@ bool send_writes(gpu *g, error *err)
                    err);
 }
 
-/* Hybrid mode writes hundreds of experts' results for a layer of a prompt. */
+/* The pieces of a launch are written in any order, so they must not overlap. */
+static bool may_join(const write_queue *q, const uint32_t *to, int n_words)
+{
+    bool is_apart = q->n_pieces < SCATTER_PIECES;
+    for (const struct scatter_piece *p = q->waiting.pieces; p < q->waiting.pieces + q->n_pieces;
+         p++)
+        is_apart &= (uintptr_t)to >= (uintptr_t)(p->to + p->n_words) ||
+                    (uintptr_t)(to + n_words) <= (uintptr_t)p->to;
+    return is_apart;
+}
+
+/* A resumed sequence writes hundreds of rings and page addresses, and hybrid mode as many experts'
+ * results for a layer of a prompt. */
 bool queue_write(gpu *g, void *to, const void *from, size_t size_bytes, error *err)
 {
     write_queue *q = &g->writes;
-    int n_words = (int)(size_bytes / sizeof *q->pinned);
-    if (size_bytes > MOST_QUEUED_BYTES || q->n_words + n_words > QUEUE_WORDS)
+    size_t n_words = size_bytes / sizeof *q->pinned;
+    if (((uintptr_t)to | size_bytes) % sizeof *q->pinned || q->n_words + n_words > QUEUE_WORDS)
         return copy_to_device(g, to, from, size_bytes, err);
     forget_reads(g);
-    /* The pieces of a launch are written in any order, so they must not overlap. */
-    const struct scatter_piece *last = &q->waiting.pieces[MAX_OF(q->n_pieces - 1, 0)];
-    bool joins = q->n_pieces < SCATTER_PIECES &&
-                 (uintptr_t)to >= (uintptr_t)last->to + last->n_words * sizeof *last->to;
-    if ((!joins && !send_writes(g, err)) ||
-        (!q->pinned &&
-         !cuda_ok(cudaMallocHost((void **)&q->pinned, QUEUE_WORDS * sizeof *q->pinned), writing,
-                  err)))
+    if (!q->pinned && !cuda_ok(cudaMallocHost((void **)&q->pinned, QUEUE_WORDS * sizeof *q->pinned),
+                               writing, err))
         return false;
-    q->waiting.pieces[q->n_pieces++] =
-        (struct scatter_piece){memcpy(q->pinned + q->n_words, from, size_bytes), to, n_words};
-    q->n_words += n_words;
+    const uint32_t *words = memcpy(q->pinned + q->n_words, from, size_bytes);
+    q->n_words += (int)n_words;
+    for (size_t at = 0; at < n_words; at += PIECE_WORDS) {
+        struct scatter_piece piece = {words + at, (uint32_t *)to + at,
+                                      (int)MIN_OF(n_words - at, PIECE_WORDS)};
+        if (!may_join(q, piece.to, piece.n_words) && !send_writes(g, err))
+            return false;
+        q->waiting.pieces[q->n_pieces++] = piece;
+    }
     return true;
 }
 

@@ -222,20 +222,27 @@ bool sources_in_memory(const sources *s, const tensor *t)
     return !f || f->in_memory;
 }
 
-/* By one page: a wrong answer only costs time. */
-static bool seems_cached(const uint8_t *mapped)
+/* Every page, because the system evicts parts of a matrix, and a page fault on the disk is slow. */
+static bool is_cached(const uint8_t *mapped, size_t size_bytes)
 {
-    size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
-    unsigned char state = 0;
-    void *page = (void *)(mapped - (uintptr_t)mapped % page_bytes);
-    return mincore(page, page_bytes, (void *)&state) == 0 && (state & 1);
+    unsigned char states[1024];
+    size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE), skip = (uintptr_t)mapped % page_bytes;
+    size_t n_pages = DIV_UP(skip + size_bytes, page_bytes);
+    bool found = true;
+    for (size_t first = 0; found && first < n_pages; first += sizeof states) {
+        size_t n = MIN_OF(n_pages - first, sizeof states);
+        found = mincore((void *)(mapped - skip + first * page_bytes), n * page_bytes,
+                        (void *)states) == 0;
+        for (size_t i = 0; found && i < n; i++)
+            found = states[i] & 1;
+    }
+    return found;
 }
 
 bool sources_seem_cached(const sources *s, const tensor *t, size_t offset, size_t size_bytes)
 {
     const source_file *f = file_of(s, t);
-    return !f || f->in_memory ||
-           (f->shows_cache && seems_cached(t->data + offset + size_bytes / 2));
+    return !f || f->in_memory || (f->shows_cache && is_cached(t->data + offset, size_bytes));
 }
 
 /* The file may end within the last block. */

@@ -4,6 +4,7 @@
 
 constexpr int UPDATE_WARPS = 8;
 constexpr int UPDATE_ROWS = 8;
+constexpr int STAGED_ROW_FLOATS = HC_STREAMS * HC_CHUNK_COLUMNS + 16; /* against bank conflicts */
 constexpr int FN_ROWS = HC_STREAMS + HC_MIX_WIDTH;
 
 /* The dot products of the streams give the norm of any mix of them, so mixing needs no second pass.
@@ -48,25 +49,14 @@ DEVICE void update_streams(const hc_update_args &a, size_t row, int column, floa
         at<float4>(a.updated + index + j * a.width) = x[j] = next[j];
 }
 
-DEVICE void prefetch_row(const hc_update_args &a, size_t row, int column)
-{
-    int t = lane_id() % 4;
-    prefetch_to_l2(a.streams + (row * HC_STREAMS + t) * a.width + column);
-    if (a.mix && a.branch.y && t == 0)
-        prefetch_to_l2(a.branch.y + row * a.width + column);
-    if (a.mix && t < 2 && warp_id() == 0)
-        prefetch_to_l2(a.mix + row * HC_MIX_WIDTH + t * (HC_MIX_WIDTH - 1));
-    for (int k = t; k < a.branch.n_used; k += 4)
-        prefetch_to_l2(a.branch.choices + (row * a.branch.n_used + k) * a.width + column);
-}
-
-/* A block keeps a chunk of fn's columns in registers, and takes up to 8 rows at a time; lane 4g + t
- * takes row g. */
+/* A block keeps a chunk of fn's columns in registers, and takes up to 8 rows at a time. A warp
+ * updates one row, so that its accesses coalesce; in the product, lane 4g + t takes row g. */
 static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2)
     hc_update(KERNEL_ARGS(hc_update_args) a)
 {
     __shared__ __align__(8) float warp_sums[UPDATE_WARPS][UPDATE_ROWS][HC_SUM_WIDTH];
     DependentLaunch launch(a.header);
+    float *staged = &at<float>(dynamic_shared());
     int g = lane_id() / 4, t = lane_id() % 4;
     int count = *a.header.count, stride = gridDim.y * a.block_rows;
     int column = blockIdx.x * HC_CHUNK_COLUMNS + 16 * warp_id() + 4 * t;
@@ -84,13 +74,22 @@ static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2)
 #pragma unroll 1
     for (int first_row = blockIdx.y * a.block_rows; first_row < count; first_row += stride) {
         int n_rows = min(count - first_row, a.block_rows);
-        if (first_row + stride + g < count)
-            prefetch_row(a, first_row + stride + g, column);
         float4 x[HC_STREAMS] = {};
-        if (g < n_rows)
-            update_streams(a, first_row + g, column, x);
+        if (warp_id() < n_rows)
+            update_streams(a, first_row + warp_id(), blockIdx.x * HC_CHUNK_COLUMNS + 4 * lane_id(),
+                           x);
         if (!a.fn)
             continue;
+#pragma unroll
+        for (int i = 0; i < HC_STREAMS && warp_id() < n_rows; i++)
+            at<float4>(staged + warp_id() * STAGED_ROW_FLOATS + i * HC_CHUNK_COLUMNS, lane_id()) =
+                x[i];
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < HC_STREAMS; i++)
+            x[i] =
+                at<float4>(staged + min(g, n_rows - 1) * STAGED_ROW_FLOATS + i * HC_CHUNK_COLUMNS,
+                           4 * warp_id() + t);
         /* TF32 and not half floats, because the streams are not normalised and may be large. */
         float sums[FN_ROWS / 8][4] = {};
 #pragma unroll
@@ -100,8 +99,6 @@ static __global__ void __launch_bounds__(32 * UPDATE_WARPS, 2)
                 mma_tf32(sums[n], {x[i].x, x[i].y}, to_floats(weights[i][n].x));
                 mma_tf32(sums[n], {x[i].z, x[i].w}, to_floats(weights[i][n].y));
             }
-        if (first_row >= stride)
-            __syncthreads();
 #pragma unroll
         for (int n = 0; n < FN_ROWS / 8; n++)
             at<float2>(warp_sums[warp_id()][g], 4 * n + t) = {sums[n][0], sums[n][1]};
@@ -261,7 +258,8 @@ kernel_launch hc_update_kernel(hc_update_args *a, int max_rows, const gpu_traits
     int n_down = MAX_OF(2 * gpu->n_multiprocessors / n_chunks, 1);
     a->block_rows = max_rows > 2 * DECODE_ROWS ? UPDATE_ROWS : UPDATE_ROWS / 2;
     return launch_of(hc_update, dim3(n_chunks, MIN_OF(DIV_UP(max_rows, a->block_rows), n_down)),
-                     32 * UPDATE_WARPS);
+                     32 * UPDATE_WARPS,
+                     MIN_OF(max_rows, a->block_rows) * STAGED_ROW_FLOATS * sizeof(float));
 }
 
 kernel_launch hc_mix_kernel(const hc_mix_args *a, int max_rows)

@@ -13,6 +13,11 @@ constexpr int EARLY_ROWS = PORTABLE ? PANEL_ROWS / 2 : 0;
 /* Blocks that run at the same time cover this many passes, so both operands stay in L2. */
 constexpr int PASSES_TOGETHER = 8;
 
+/* Longer passes decode each weight less often, but the wide types leave no registers for them. */
+template <typename Type>
+constexpr int LONGEST_PASS =
+    Type::TILE_BYTES <= Q4_K::TILE_BYTES ? MATRIX_BATCH_ROWS : 2 * PANEL_ROWS;
+
 /* What a block has to write, with its sums as [row][SUM_STRIDE]. */
 struct Results {
     const float *sums, *scales;
@@ -171,7 +176,7 @@ DEVICE void multiply(const matmul_args &a, const Pass &pass, const Unit &unit, c
 template <typename Type, bool WGMMA>
 DEVICE void multiply_block(const matmul_args &a)
 {
-    constexpr int MOST_ROWS = WGMMA ? MATRIX_BATCH_ROWS : PANEL_ROWS;
+    constexpr int MOST_ROWS = WGMMA ? LONGEST_PASS<Type> : PANEL_ROWS;
     __shared__ int in_rows[MOST_ROWS], out_rows[MOST_ROWS];
     __shared__ float scales[MOST_ROWS];
     DependentLaunch launch(a.header);
@@ -195,12 +200,16 @@ DEVICE void multiply_block(const matmul_args &a)
     };
     if constexpr (!WGMMA)
         multiply<Type, WarpProducts<PANEL_ROWS>>(a, pass, unit, in_rows, shared, write_early);
+    else if (MOST_ROWS > 128 && pass.n_rows > 128)
+        multiply<Type, WarpgroupProducts<MOST_ROWS>>(a, pass, unit, in_rows, shared, write_early);
     else if (pass.n_rows > 96)
         multiply<Type, WarpgroupProducts<128>>(a, pass, unit, in_rows, shared, write_early);
     else if (pass.n_rows > 64)
         multiply<Type, WarpgroupProducts<96>>(a, pass, unit, in_rows, shared, write_early);
-    else
+    else if (pass.n_rows > 32)
         multiply<Type, WarpgroupProducts<64>>(a, pass, unit, in_rows, shared, write_early);
+    else
+        multiply<Type, WarpgroupProducts<32>>(a, pass, unit, in_rows, shared, write_early);
     __syncthreads();
     write_out(a, unit,
               {sums, scales + EARLY_ROWS, out_rows + EARLY_ROWS, pass.n_rows - EARLY_ROWS});
@@ -213,12 +222,12 @@ static __global__ void __launch_bounds__(MATMUL_THREADS, 1) matmul(KERNEL_ARGS(m
         multiply_block<Type, WGMMA>(a);
 }
 
-int matmul_batch_rows(int max_rows, int n_used, int n_experts, const gpu_traits *gpu)
+int matmul_batch_rows(tensor_type type, int n_choices, int n_experts, const gpu_traits *gpu)
 {
-    static_assert(MATRIX_BATCH_ROWS == 2 * PANEL_ROWS);
-    if (max_rows * n_used <= gpu->tuned.values[TUNE_SKINNY_EXPERT_ROWS] * n_experts)
+    if (n_choices <= gpu->tuned.values[TUNE_SKINNY_EXPERT_ROWS] * n_experts)
         return SKINNY_ROWS;
-    return gpu->has_wgmma ? 2 * PANEL_ROWS : PANEL_ROWS;
+    return gpu->has_wgmma ? for_type(type, [](auto t) { return LONGEST_PASS<decltype(t)>; })
+                          : PANEL_ROWS;
 }
 
 kernel_launch matmul_kernel(matmul_args *a, int max_rows, const gpu_traits *gpu)

@@ -71,10 +71,12 @@ struct WarpProducts : Panel<ROWS> {
 #define SUMS_32 SUMS_16, EIGHT_SUMS(16), EIGHT_SUMS(24)
 #define SUMS_48 SUMS_32, EIGHT_SUMS(32), EIGHT_SUMS(40)
 #define SUMS_64 SUMS_48, EIGHT_SUMS(48), EIGHT_SUMS(56)
+#define SUMS_80 SUMS_64, EIGHT_SUMS(64), EIGHT_SUMS(72)
 #define PLACES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define PLACES_32 PLACES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define PLACES_48 PLACES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define PLACES_64 PLACES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define PLACES_80 PLACES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define WGMMA(rows, n, others)                                                                     \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.f16.f16 {" PLACES_##n          \
                  "}, " others ";"                                                                  \
@@ -96,8 +98,10 @@ DEVICE void wgmma(float *s, const uint32_t w[4], uint32_t panel, int offset)
         WGMMA(64, 32, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37");
     else if constexpr (N == 96)
         WGMMA(96, 48, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53");
-    else
+    else if constexpr (N == 128)
         WGMMA(128, 64, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69");
+    else
+        WGMMA(160, 80, "{%80,%81,%82,%83}, %84, 1, 1, 1, %85");
 }
 #else
 template <int N, int HALF_BYTES = 0>

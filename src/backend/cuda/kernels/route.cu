@@ -8,7 +8,7 @@ static_assert(BLOCK_ROWS >= DECODE_ROWS, "one block chooses for a whole decode s
 /* Each thread has the count of one expert. Returns where its choices start. */
 DEVICE int make_batches(const route_args &a, int expert, int count)
 {
-    int n_batches = (count + a.lists.batch_rows - 1) >> (__ffs(a.lists.batch_rows) - 1);
+    int n_batches = DIV_UP((unsigned)count, a.lists.batch_rows);
     int first = block_prefix(n_batches);
     for (int i = 0; i < n_batches; i++)
         a.lists.batches[first + i] = {expert,

@@ -122,13 +122,20 @@ static __global__ void __launch_bounds__(MATMUL_THREADS, IS_NARROW<Type> ? 3 : 2
         return;
     __syncthreads();
 
+    constexpr int WARP_ROWS = SKINNY_ROWS / (IS_NARROW<Type> ? MATMUL_WARPS : FEWEST_WARPS);
+    uint32_t starts[WARP_ROWS];
+#pragma unroll
+    for (int i = 0; i < WARP_ROWS; i++)
+        starts[i] = in_rows[(warp + i * (blockDim.x / 32)) % SKINNY_ROWS] * (a.in.width / 8U);
     auto fetch = [&](unsigned tile) {
         const uint4 *columns =
             &at<uint4>(a.in.data, (unit.first_column + tile * TILE_COLUMNS) / 8 + lane_id());
-#pragma unroll 1
-        for (int row = warp; row < pass.n_rows && tile < a.n_tiles; row += blockDim.x / 32)
-            copy16_async(panels + tile % STAGES * STAGE_BYTES + Products::offset(row, lane_id()),
-                         columns + in_rows[row] * (a.in.width / 8U));
+#pragma unroll
+        for (int i = 0; i < WARP_ROWS; i++)
+            if (int row = warp + i * (blockDim.x / 32); row < pass.n_rows && tile < a.n_tiles)
+                copy16_async(panels + tile % STAGES * STAGE_BYTES +
+                                 Products::offset(row, lane_id()),
+                             columns + starts[i]);
         if (!HAS_RING<Type> || a.copies_in_bulk) /* or else they join the ring's next group */
             copies_commit();
     };
