@@ -96,16 +96,24 @@ INLINE vbits e2m1_codes(vbits nibbles, int bias)
     return v_shuffle(table, nibbles & v_bytes(15));
 }
 
+#if VECTOR_ROWS == 1
+INLINE vfloat v_q8_scales(const uint8_t *block, size_t apart)
+{
+    (void)apart;
+    vshort scales = {0};
+    UNROLLED
+    for (int run = 0; run < RUNS; run++)
+        scales[run] = (int16_t)load_u16(block + run * 34);
+    return v_from_halves(&scales);
+}
+#endif
+
 INLINE void unpack_q8_0(const uint8_t *block, size_t apart, int part, slice *s)
 {
     block += part * RUNS * 34;
     load_runs(block + 2, 34, apart, 1, s->codes);
     load_runs(block + 18, 34, apart, 1, s->codes + 4);
-    vshort scales = {0};
-    UNROLLED
-    for (int lane = 0; lane < LANES; lane++)
-        scales[lane] = (int16_t)load_u16(block + lane / RUNS * apart + lane % RUNS * 34);
-    s->scale = v_from_halves(&scales);
+    s->scale = v_q8_scales(block, apart);
     UNROLLED
     for (int j = 0; j < 8; j++)
         s->codes[j] ^= v_bytes((uint8_t)code_bias(TYPE_Q8_0));

@@ -128,6 +128,23 @@ INLINE vbits v_dot(vbits sum, vbits a, vbits b)
     return (vbits)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
 
+/* They are 34 bytes apart, so each 64 bytes have two, in words that the others leave free. */
+INLINE vfloat v_q8_scales(const uint8_t *block, size_t apart)
+{
+    __m512i rows[2];
+    UNROLLED
+    for (int r = 0; r < 2; r++, block += apart) {
+        rows[r] = _mm512_loadu_si512(block);
+        UNROLLED
+        for (int i = 1; i < 4; i++)
+            rows[r] =
+                _mm512_mask_blend_epi32(0x0101 << i, rows[r], _mm512_loadu_si512(block + 64 * i));
+    }
+    vshort places = {0, 17, 2, 19, 4, 21, 6, 23, 32, 49, 34, 51, 36, 53, 38, 55};
+    return _mm512_cvtph_ps(
+        _mm512_castsi512_si256(_mm512_permutex2var_epi16(rows[0], (__m512i)places, rows[1])));
+}
+
 /* A multishift picks a word and shifts it at once. */
 INLINE vbits v_q2_word(const uint8_t *stored, size_t apart, int j)
 {
