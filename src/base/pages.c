@@ -1,6 +1,9 @@
 #include "base/pages.h"
 
+#include "base/util.h"
+
 #include <stdint.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -35,6 +38,18 @@ void *pages_allocate_lazily(size_t size_bytes)
     void *pages = mmap(NULL, size_bytes, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     return pages == MAP_FAILED ? NULL : pages;
+}
+
+void *pages_malloc(size_t size_bytes)
+{
+    size_t huge_bytes = (size_bytes + size_bytes / 32) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    void *memory;
+    if (huge_bytes == 0)
+        return malloc(size_bytes);
+    if (posix_memalign(&memory, HUGE_PAGE_BYTES, MAX_OF(size_bytes, huge_bytes)) != 0)
+        return NULL;
+    pages_prefer_huge(memory, huge_bytes);
+    return memory;
 }
 
 void pages_prefer_huge(const void *memory, size_t size_bytes)

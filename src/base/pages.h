@@ -1,10 +1,12 @@
-/* Memory straight from the system, for weights. munmap() frees it. */
+/* Memory straight from the system. munmap() frees it, unless noted. */
 #ifndef RORQUAL_BASE_PAGES_H
 #define RORQUAL_BASE_PAGES_H
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+enum { HUGE_PAGE_BYTES = 2 << 20 };
 
 /* Addresses without memory, or NULL. */
 void *pages_reserve(size_t size_bytes);
@@ -15,6 +17,10 @@ void *pages_allocate(size_t size_bytes);
 
 /* The same, but in small pages, and the system is not asked to have room for them all. */
 void *pages_allocate_lazily(size_t size_bytes);
+
+/* For free(). Megabytes that are filled at once cost far fewer page faults in huge pages, for which
+ * this takes up to 3% more. */
+void *pages_malloc(size_t size_bytes);
 
 /* For a part of any mapping, before it is first read. A cold file then loads sooner. */
 void pages_prefer_huge(const void *memory, size_t size_bytes);

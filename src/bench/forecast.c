@@ -17,6 +17,9 @@ enum { TIMED_BYTES = 512 << 20, MOST_USED = 16, DISK_READERS = 4, DISK_READS = 6
 /* Fitted to the measurements of docs/performance.md and docs/memory.md. */
 static const double share_of_bandwidth = 0.85, stop_seconds = 40e-6, unhidden_share = 0.85;
 static const double cpu_share_in_products = 0.9;
+/* In hybrid mode the CPU has fewer threads and fewer experts at a time than when it is timed. */
+static const double host_share_in_hybrid = 0.7;
+static const double staged_share = 0.5; /* of the rate from pinned memory */
 
 /* The best of two passes over all experts. */
 static bool time_experts(backend *cpu, const plan *p, expert_shape shape, double *seconds,
@@ -135,9 +138,11 @@ double forecast_speed(const char *backend_name, const device_info *device, host_
     double missing = missed > from_ram ? (missed - from_ram) / rates.disk : 0;
     /* The bus and the CPU read the same memory, and dense products come near its bandwidth. */
     double bus = device->bus_bytes_per_second;
-    double both = fmin(bus + rates.experts, fmax(rates.dense / share_of_bandwidth, bus));
+    double both = fmin(bus + host_share_in_hybrid * rates.experts,
+                       fmax(rates.dense / share_of_bandwidth, bus));
+    bool is_staged = device->pins_little || work.share_in_ram < 1;
     if (from_ram > 0)
-        missing += from_ram / (work.is_hybrid ? both : bus);
+        missing += from_ram / (work.is_hybrid ? both : bus) / (is_staged ? staged_share : 1);
     /* Both sides take whole experts, so one of them waits: that costs what reading ahead hides. */
     return 1 / (seconds + (work.is_hybrid ? 1 : unhidden_share) * missing +
                 (is_cpu ? 0 : work.n_layers * stop_seconds));

@@ -221,19 +221,19 @@ json_size json_measure(span text)
 {
     /* As measured with json-c 0.16. An object starts with a table of 16, and an array with 32. */
     enum { VALUE_BYTES = 100, MEMBER_BYTES = 150, OBJECT_BYTES = 800, ARRAY_BYTES = 400 };
+    static const uint16_t bytes_of[256] = {
+        ['{'] = OBJECT_BYTES, ['['] = ARRAY_BYTES, [':'] = MEMBER_BYTES, [','] = VALUE_BYTES};
     json_size size = {1, text.size};
     bool in_string = false;
     for (size_t i = 0; i < text.size; i++) {
-        char c = text.data[i];
-        i += c == '\\';
-        in_string ^= c == '"';
-        if (in_string || (c != ',' && c != ':' && c != '{' && c != '['))
-            continue;
-        size.n_values += c != ':';
-        size.memory_bytes += c == '{'   ? OBJECT_BYTES
-                             : c == '[' ? ARRAY_BYTES
-                             : c == ':' ? MEMBER_BYTES
-                                        : VALUE_BYTES;
+        unsigned char c = (unsigned char)text.data[i];
+        if (c == '\\' || c == '"') {
+            i += c == '\\';
+            in_string ^= c == '"';
+        } else if (!in_string) {
+            size.n_values += (bytes_of[c] > 0) & (c != ':');
+            size.memory_bytes += bytes_of[c];
+        }
     }
     return size;
 }

@@ -41,6 +41,20 @@ static void it_is_near_what_was_measured(void **state)
     }
 }
 
+/* A slow host, with the file cut to 6 layers. */
+static void it_knows_that_staged_experts_are_slower(void **state)
+{
+    (void)state;
+    const double measured[] = {229, 122};
+    for (int is_staged = 0; is_staged < 2; is_staged++) {
+        device_info device = card(4600e9);
+        device.pins_little = is_staged;
+        token_work work = {6, 1.56e9, 0.255e9, 0.09, 1, true};
+        double speed = forecast_speed("cuda", &device, (host_rates){70e9, 50e9, 0}, work);
+        assert_true(fabs(speed / measured[is_staged] - 1) < 0.25);
+    }
+}
+
 static void more_memory_never_slows_a_model(void **state)
 {
     (void)state;
@@ -107,6 +121,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(it_is_near_what_was_measured),
+        cmocka_unit_test(it_knows_that_staged_experts_are_slower),
         cmocka_unit_test(more_memory_never_slows_a_model),
         cmocka_unit_test(a_file_that_does_not_fit_is_timed_on_its_disk),
     };

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MIB = 1 << 20, SMALLEST_PAGE_BYTES = 4096, HUGE_PAGE_BYTES = 2 * MIB };
+enum { MIB = 1 << 20, SMALLEST_PAGE_BYTES = 4096 };
 
 typedef struct {
     const uint8_t *data;

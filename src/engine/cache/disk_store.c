@@ -1,5 +1,6 @@
 #include "engine/cache/disk_store.h"
 
+#include "base/pages.h"
 #include "base/thread.h"
 #include "engine/cache/disk_folder.h"
 
@@ -222,7 +223,7 @@ bool disk_will_have(disk_store *d, entry_kind kind, disk_key key)
 
 uint8_t *disk_read(disk_store *d, const disk_entry *entry)
 {
-    uint8_t *state = malloc(entry->size_bytes + 1);
+    uint8_t *state = pages_malloc(entry->size_bytes + 1);
     if (!state)
         return NULL;
     disk_path path = disk_folder_path(&d->folder, entry->kind, entry->key);
@@ -275,7 +276,7 @@ void disk_use(disk_store *d, const disk_key *keys, int n_keys)
 
 uint8_t *disk_reserve(disk_store *d, const disk_entry *entry)
 {
-    return has_room(d, entry->size_bytes) ? malloc(entry->size_bytes + 1) : NULL;
+    return has_room(d, entry->size_bytes) ? pages_malloc(entry->size_bytes + 1) : NULL;
 }
 
 void disk_write(disk_store *d, const disk_entry *entry, uint8_t *reserved)

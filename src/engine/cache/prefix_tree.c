@@ -1,6 +1,7 @@
 #include "engine/cache/prefix_tree.h"
 
 #include "base/buffer.h"
+#include "base/pages.h"
 #include "base/util.h"
 
 #include <stdlib.h>
@@ -171,7 +172,7 @@ static prefix_node *child_ending(prefix_node *parent, sequence *s, prefix text, 
 static bool add_snapshot(prefix_tree *t, prefix_node *node, sequence *s, error *err)
 {
     size_t size = size_of_checkpoint(t, node->end);
-    uint8_t *snapshot = malloc(size + 1);
+    uint8_t *snapshot = pages_malloc(size + 1);
     bool has_room = snapshot && array_reserve(&t->checkpoints, &t->checkpoints_capacity,
                                               t->n_checkpoints + 1, sizeof(prefix_node *));
     if (!has_room || (size > 0 && !sequence_save(s, node->end, snapshot, err))) {
