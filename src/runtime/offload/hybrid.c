@@ -75,6 +75,7 @@ int hybrid_divide(hybrid *h, const routed_layer *layer, int n_rows, request_list
         cache_release(h->cache, h->adopted);
         h->adopted = NULL;
     }
+    readers_leave_cores(h->cache->readers, n_rows <= HOST_ROWS);
     if (n_rows > HOST_ROWS || !h->host.ops[layer - h->cache->layout->layers])
         return 0;
     learn_from_reads(h, 4 * expert_bytes(h, layer));

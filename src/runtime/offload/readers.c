@@ -341,7 +341,8 @@ void readers_leave_cores(readers *r, bool to_host)
     lock(r);
     int before = r->most_reading;
     r->most_reading = !to_host ? MAX_FILLERS : r->route == ROUTE_SCARCE ? READERS : HYBRID_READERS;
-    wake(&r->has_work, r->most_reading - before);
+    if (r->most_reading > before)
+        wake(&r->has_work, r->most_reading - before);
     unlock(r);
 }
 

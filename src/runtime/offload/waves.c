@@ -313,8 +313,6 @@ void waves_begin(wave_runner *w, const step *s)
     pass_id pass = p->ops[s->ops.first_op].pass;
     w->loop->piece = *s;
     drop_ahead(w, w->layout->n_layers);
-    if (w->hybrid)
-        readers_leave_cores(w->cache->readers, s->n_rows <= HOST_ROWS);
     request_by_tables(w, p->passes[pass]);
     if (!s->prefill && pass == PASS_MAIN)
         cache_age(w->cache);
