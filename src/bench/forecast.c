@@ -19,7 +19,7 @@ static const double share_of_bandwidth = 0.85, stop_seconds = 40e-6, unhidden_sh
 static const double cpu_share_in_products = 0.9;
 /* In hybrid mode the CPU has fewer threads and fewer experts at a time than when it is timed. */
 static const double host_share_in_hybrid = 0.7;
-static const double staged_share = 0.5; /* of the rate from pinned memory */
+static const double staged_share = 0.5; /* that reading through the page cache leaves of a rate */
 
 /* The best of two passes over all experts. */
 static bool time_experts(backend *cpu, const plan *p, expert_shape shape, double *seconds,
@@ -140,9 +140,10 @@ double forecast_speed(const char *backend_name, const device_info *device, host_
     double bus = device->bus_bytes_per_second;
     double both = fmin(bus + host_share_in_hybrid * rates.experts,
                        fmax(rates.dense / share_of_bandwidth, bus));
-    bool is_staged = device->pins_little || work.share_in_ram < 1;
     if (from_ram > 0)
-        missing += from_ram / (work.is_hybrid ? both : bus) / (is_staged ? staged_share : 1);
+        missing += from_ram / (work.is_hybrid ? both : bus);
+    if (!device_uses_host_memory(device) && (device->pins_little || work.share_in_ram < 1))
+        missing /= staged_share;
     /* Both sides take whole experts, so one of them waits: that costs what reading ahead hides. */
     return 1 / (seconds + (work.is_hybrid ? 1 : unhidden_share) * missing +
                 (is_cpu ? 0 : work.n_layers * stop_seconds));

@@ -111,11 +111,12 @@ static void add_result(void *context, const bench_result *r)
     }
 }
 
-/* Adds to `out`. A shallow depth stands for a turn of a conversation. */
+/* Adds to `out`. The shallow depths stand for turns of a conversation, short and long. */
 static bool measure(tuner *t, const tuning *chosen, speeds *out, error *err)
 {
     int deepest = deepest_of(t) - BENCH_MARGIN;
-    int depths[] = {MAX_OF(deepest / 32, 1), deepest}, streams[] = {1, STREAMS};
+    int depths[] = {MIN_OF(24, deepest), MIN_OF(24 + 128, deepest), deepest},
+        streams[] = {1, STREAMS};
     bench_options o = {options_for(t, chosen),
                        depths,
                        streams,

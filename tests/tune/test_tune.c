@@ -7,6 +7,7 @@
 #include "support/engines.h"
 #include "support/faulty_device.h"
 #include "support/program.h"
+#include "tune/tune.h"
 
 #include "base/output_file.h"
 
@@ -71,7 +72,8 @@ static void the_fast_and_right_variant_is_saved_for_that_model(void **state)
     (void)state;
     assert_int_equal(setenv("XDG_CACHE_HOME", scratch_path("cache"), 1), 0);
     const char *other = SOURCE_DIR "/models/demo.gguf";
-    const char *path = write_model("speck.gguf", (synth_options){.shape = SYNTH_SPECK});
+    const char *path = write_model(
+        "speck.gguf", (synth_options){.shape = SYNTH_SPECK, .n_layers = TUNE_LAYERS + 2});
     uint64_t untuned = salt_of(path, NULL), fast = salt_of(path, "variant=3");
     assert_true(fast != untuned && fast != salt_of(path, "variant=2"));
     error err;
@@ -80,6 +82,34 @@ static void the_fast_and_right_variant_is_saved_for_that_model(void **state)
     assert_int_equal(salt_of(path, NULL), fast);
     assert_int_equal(salt_of(path, ""), untuned);
     assert_int_equal(salt_of(other, NULL), salt_of(other, ""));
+}
+
+static void every_model_can_be_cut_to_its_first_layers(void **state)
+{
+    (void)state;
+    const synth_shape shapes[] = {SYNTH_SPECK, SYNTH_V41_SPECK, SYNTH_GLM_SPECK,
+                                  SYNTH_GLM_FLASH_SPECK};
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        model *m = open_model("whole.gguf", (synth_options){.shape = shapes[i]});
+        error err;
+        assert_true(m->n_layers > 1);
+        for (int n_layers = m->n_layers - 1; n_layers > 0; n_layers--) {
+            assert_ok(model_keep_layers(m, n_layers, &err), &err);
+            int last = 0;
+            for (const op *o = m->plan.ops; o < m->plan.ops + m->plan.n_ops; o++)
+                last = MAX_OF(last, o->layer);
+            assert_int_equal(last, n_layers - 1);
+            assert_true(m->plan.tail_layer < n_layers);
+            engine *e =
+                open_engine(m, (engine_options){.context_tokens = 256, .tuning = "variant=3"});
+            segment rows = {sequence_open(e), (int32_t[]){5, 6, 7}, 3, 1, NULL};
+            assert_ok(engine_step(e, true, &rows, 1, &err) &&
+                          engine_token(e, 0, &(int32_t){0}, &err),
+                      &err);
+            engine_close(e);
+        }
+        model_close(m);
+    }
 }
 
 static void a_choice_outside_the_table_is_refused(void **state)
@@ -124,6 +154,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_fast_and_right_variant_is_saved_for_that_model),
+        cmocka_unit_test(every_model_can_be_cut_to_its_first_layers),
         cmocka_unit_test(a_choice_outside_the_table_is_refused),
         cmocka_unit_test(an_amd_cards_power_is_integrated),
     };

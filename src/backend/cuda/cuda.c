@@ -430,7 +430,7 @@ static const tunable tunables[] = {
                       {OVERLAP_AS_ABLE, OVERLAP_BRANCHES, OVERLAP_NONE},
                       .in_decode = true},
     /* The skinny kernel takes steps of up to so many rows, and experts with so many on average. */
-    [TUNE_SKINNY_ROWS] = {"skinny_rows", {32, 16, 64, 128}, .in_prefill = true},
+    [TUNE_SKINNY_ROWS] = {"skinny_rows", {32, 16, 128}, .in_prefill = true},
     [TUNE_SKINNY_EXPERT_ROWS] = {"skinny_expert_rows", {12, 3, 24, 48}, .in_prefill = true},
     [TUNE_PREFETCH_TILES] = {"prefetch_tiles", {2, 1, 4}, .in_prefill = true},
     {0},

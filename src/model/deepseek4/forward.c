@@ -160,9 +160,9 @@ value v4_head_forward(plan *p, hc_pre_op head, const v4_layer *last, value strea
 }
 
 /* After its last writer, V4.1 keeps only windows, and each carries a position a little further. */
-static void mark_tail(plan *p, const v4_shape *s)
+static void mark_tail(plan *p, const v4_shape *s, int n_layers)
 {
-    if (!s->is_v41 || s->pool_layer + 1 >= s->n_layers)
+    if (!s->is_v41 || s->pool_layer + 1 >= n_layers)
         return;
     p->tail_layer = s->pool_layer + 1;
     p->tail_reach = ROLLBACK_ROWS;
@@ -181,7 +181,7 @@ static void forward(const model *m, plan *p)
     int stretched = plan_add_rope(p, &s->stretched_rope);
     p->layer = -1;
     v4_flow flow = {.streams = op_embed(p, (embed_op){w->embedding, HC_STREAMS})};
-    for (int i = 0; i < s->n_layers; i++) {
+    for (int i = 0; i < m->n_layers; i++) {
         p->layer = i;
         v4_layer_forward(p, s, &w->layers[i], s->ratio[i] ? stretched : plain, NO_STATE, &flow);
         after_layer[i] = flow.streams;
@@ -189,12 +189,12 @@ static void forward(const model *m, plan *p)
     p->layer = -1;
     value pre = flow.pre ? op_gather(p, flow.pre) : NO_VALUE;
     value x =
-        v4_head_forward(p, w->head, &w->layers[s->n_layers - 1], op_gather(p, flow.streams), pre);
+        v4_head_forward(p, w->head, &w->layers[m->n_layers - 1], op_gather(p, flow.streams), pre);
     p->logits = plan_keep(p, op_linear(p, w->output, x));
     if (m->drafts)
         dspark_forward(p, s, w, &v4->drafter, plain, after_layer);
     if (!p->out_of_memory)
-        mark_tail(p, s);
+        mark_tail(p, s, m->n_layers);
 }
 
 static bool describe(model *m, error *err)
