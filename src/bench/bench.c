@@ -125,7 +125,7 @@ static bool profile(bench *b, int kind, sequence *const *streams, int n_rows, be
         return false;
     double start = clock_seconds();
     int n_steps = 0, length = streams[0]->length;
-    bool ok, prefill = kind > PROFILE_BLOCK;
+    bool ok, prefill = profile_is_prefill(kind);
     do
         ok = greedy_step(b, prefill, streams, prefill ? 1 : result->streams, n_rows) &&
              (kind != PROFILE_BLOCK || sequence_roll_back(streams[0], length, b->err));

@@ -17,6 +17,11 @@ enum {
     N_PROFILES
 };
 
+static inline bool profile_is_prefill(int kind)
+{
+    return kind != PROFILE_DECODE && kind != PROFILE_BLOCK;
+}
+
 typedef struct {
     const char *backend;
     const char *device;

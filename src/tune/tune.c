@@ -8,6 +8,7 @@
 #include <math.h>
 
 enum { BENCH_MARGIN = 256, DEEPEST = 4096 + BENCH_MARGIN, STREAMS = 8 };
+enum { SHORT_TURN = 24, LONG_TURN = 128 }; /* tokens of a prompt that follows a cached one */
 
 /* Baselines must reach the same depth, to be compared. */
 static const check_pace baseline_pace = {.seconds = 60}, audit_pace = {.seconds = 2};
@@ -111,12 +112,12 @@ static void add_result(void *context, const bench_result *r)
     }
 }
 
-/* Adds to `out`. The shallow depths stand for turns of a conversation, short and long. */
+/* Adds to `out`. */
 static bool measure(tuner *t, const tuning *chosen, speeds *out, error *err)
 {
     int deepest = deepest_of(t) - BENCH_MARGIN;
-    int depths[] = {MIN_OF(24, deepest), MIN_OF(24 + 128, deepest), deepest},
-        streams[] = {1, STREAMS};
+    int depths[] = {MIN_OF(SHORT_TURN, deepest), MIN_OF(SHORT_TURN + LONG_TURN, deepest), deepest};
+    int streams[] = {1, STREAMS};
     bench_options o = {options_for(t, chosen),
                        depths,
                        streams,

@@ -58,7 +58,7 @@ typedef struct {
     size_t size_bytes;
 } read_window;
 
-/* Short writes wait here, and then go in one launch. */
+/* The host's writes wait here, so that many go in one launch. */
 typedef struct {
     uint32_t *pinned;
     int n_words; /* in use until the stream has been waited for */

@@ -84,7 +84,7 @@ bool value_write(gpu *g, region to, const void *data, error *err)
         return error_no_memory(err);
     for (size_t i = 0; i < n; i++)
         halves[half_place(rows.format, i)] = float_to_half(((const float *)data)[i]);
-    bool ok = copy_to_device(g, bytes + to.offset / 2, halves, n * sizeof *halves, err);
+    bool ok = queue_write(g, bytes + to.offset / 2, halves, n * sizeof *halves, err);
     free(halves);
     return ok;
 }

@@ -94,7 +94,7 @@ static void print_row(const bench_result *r, const count_list *acceptances, bool
     print_experts("decode", &r->decode_experts);
     print_drafting(r, acceptances);
     for (int kind = 0; kind < N_PROFILES; kind++)
-        print_profile(profile_names[kind > PROFILE_BLOCK ? PROFILE_PREFILL : kind],
+        print_profile(profile_is_prefill(kind) ? "prefill" : profile_names[kind],
                       r->profiles[kind]);
     if (r->profiles[PROFILE_DECODE])
         putchar('\n');
