@@ -16,6 +16,7 @@ pageTest("two tabs do not overwrite each other", { replies: ["A", "Left reply.",
   await left.click("[data-action=again]");
   await left.shows(".assistant .text", /Left/);
   await right.page.bringToFront();
+  await right.shows(".versions span", ["1 / 2"]); // the pager moves the buttons when it comes
   await right.click("[data-action=again]");
   await right.showsBranch(["Shared", "Right reply."]);
   await right.choose("Shared", "rename");
