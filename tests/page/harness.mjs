@@ -30,6 +30,9 @@ export async function downloaded(name) {
   return text;
 }
 
+/** Firefox reports a font whose download a reload has cancelled (NS_BINDING_ABORTED) as an error of the page. */
+const CANCELLED_FONT = /^Error: downloadable font: download failed .* status=2152398850 /;
+
 /** Runs in the page before its own code. */
 function reportViolations() {
   addEventListener("securitypolicyviolation", (event) => reportError(new Error(`refused: ${event.violatedDirective} ${event.blockedURI}`)));
@@ -58,7 +61,7 @@ export function pageTest(name, { replies = ["Hello."], options = ["--nothink"], 
       const openTab = async (script = prepare) => {
         const page = await browser.newPage();
         pages.push(page);
-        page.on("pageerror", (error) => faults.push(String(error)));
+        page.on("pageerror", (error) => CANCELLED_FONT.test(String(error)) || faults.push(String(error)));
         await page.evaluateOnNewDocument(`(${reportViolations})(); (${script ?? "() => {}"})();`);
         const tab = new Tab(page);
         await tab.goto(relay.url);
